@@ -1,0 +1,1 @@
+"""The compiler's intermediate forms: expressions, the array graph and the loop IR."""
