@@ -1,0 +1,1 @@
+"""Runs compiled groups inside XLA programs, and keeps them from one process to the next."""

@@ -1,0 +1,119 @@
+"""Turns a group's StableHLO into a custom-call target that XLA's CPU back end can call.
+
+The compiler is imported only on a miss, so a process whose kernels are all on disk never loads it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import logging
+import re
+import threading
+import time
+from dataclasses import dataclass
+
+import jax
+from jaxlib.mlir import ir
+
+from cinnjax.errors import Declined
+from cinnjax.runtime import cache, handler, linker
+from cinnjax.runtime.machine import host, unserved
+from cinnjax.target import Cpu
+
+__all__ = ["Call", "host", "prepare", "unserved"]
+
+# How much of the group's name and of its key a target shows, in profiles and in XLA's dumps.
+_NAME_LENGTH, _KEY_LENGTH = 48, 24
+
+_MODULE_NAME = re.compile(r"^module @[\w.]+ ", re.MULTILINE)
+_log = logging.getLogger("cinnjax")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """How to call a group: its inputs as operands; its outputs, then any scratch bytes, as results.
+
+    `aliases` pairs an input's position with that of the output that overwrites it.
+    """
+
+    target: str
+    scratch_bytes: int
+    aliases: tuple[tuple[int, int], ...]
+    verdict: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Loaded:
+    """A group's code in this process. A declined group has no address, and its verdict is the reason."""
+
+    address: int | None
+    scratch_bytes: int
+    aliases: tuple[tuple[int, int], ...]
+    verdict: str
+
+
+# XLA refuses a second address for a name, so a key gets its address once, under the lock, before any name is
+# registered. Registering the same pair again is harmless, so an interrupt at any point leaves nothing to undo.
+_lock = threading.RLock()
+_loaded: dict[str, _Loaded] = {}
+
+
+def prepare(module: ir.Module, *, name: str, donated: tuple[bool, ...], only_if_faster: bool) -> Call:
+    """Compiles `module`, or finds it compiled, and registers it with XLA. Raises `Declined` to pass it up."""
+    cpu = host()
+    # Without the module's name, equal groups of different functions share their code.
+    text = _MODULE_NAME.sub("module ", module.operation.get_asm(enable_debug_info=False), count=1)
+    key = cache.key(text, donated, only_if_faster, cpu)
+    with _lock:
+        if key in _loaded:
+            _log.debug("%s: found in memory", name)
+        elif (entry := cache.load(key)) is not None:
+            _loaded[key] = _load(entry, cpu)
+            _log.info("%s: found in the disk cache", name)
+        else:
+            start = time.perf_counter()
+            entry = _compile(module, cpu, donated, only_if_faster)
+            _loaded[key] = _load(entry, cpu)
+            cache.store(key, entry)
+            outcome = "declined" if _loaded[key].address is None else "compiled"
+            _log.info("%s: %s in %.0f ms", name, outcome, 1e3 * (time.perf_counter() - start))
+        loaded = _loaded[key]
+        if loaded.address is None:
+            raise Declined(loaded.verdict)
+        readable = "_".join(re.findall("[A-Za-z0-9]+", name))[:_NAME_LENGTH] or "group"
+        target = f"cinnjax_{readable}_{key[:_KEY_LENGTH]}"
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(ctypes.c_void_p(loaded.address)), platform="cpu")
+    return Call(target, loaded.scratch_bytes, loaded.aliases, loaded.verdict)
+
+
+def _compile(module: ir.Module, cpu: Cpu, donated: tuple[bool, ...], only_if_faster: bool) -> bytes:
+    """A cache entry: one line of JSON, then the object code unless the group was declined."""
+    from cinnjax import pipeline
+    from cinnjax.codegen import llvm
+
+    try:
+        compiled = pipeline.compile_cpu(module, cpu, donated, only_if_faster)
+    except Declined as reason:
+        return json.dumps([0, [], str(reason)]).encode()
+    header = json.dumps([compiled.scratch_bytes, compiled.aliases, compiled.verdict])
+    return header.encode() + b"\n" + llvm.emit_object(compiled.llvm + handler.entry_source(cpu), cpu)
+
+
+def _load(entry: bytes, cpu: Cpu) -> _Loaded:
+    header, _, code = entry.partition(b"\n")
+    scratch_bytes, aliases, verdict = json.loads(header)
+    address = linker.link(code, [handler.ENTRY], _shared_code(cpu))[handler.ENTRY] if code else None
+    return _Loaded(address, scratch_bytes, tuple(map(tuple, aliases)), verdict)
+
+
+@functools.cache
+def _shared_code(cpu: Cpu) -> dict[str, int]:
+    key = cache.key("handler", cpu)
+    if (code := cache.load(key)) is None:
+        from cinnjax.codegen import llvm
+
+        code = llvm.emit_object(handler.shared_source(cpu), cpu)
+        cache.store(key, code)
+    return linker.link(code, handler.EXPORTS, {})

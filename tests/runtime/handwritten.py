@@ -1,0 +1,55 @@
+"""Runs hand-written LLVM through the real runtime, so that its tests do not depend on the compiler."""
+
+import json
+from unittest import mock
+
+import jax
+import numpy as np
+from jaxlib.mlir import ir
+
+from cinnjax import pipeline
+from cinnjax.runtime import cpu
+
+PRELUDE = """
+declare void @cinnjax_parallel(ptr, ptr, ptr, i64, i64)
+
+define internal ptr @buffer(ptr %buffers, i64 %position) alwaysinline {
+  %at = getelementptr ptr, ptr %buffers, i64 %position
+  %buffer = load ptr, ptr %at
+  ret ptr %buffer
+}
+"""
+
+
+def module_for(text, name="group"):
+    """A module whose cache key follows `text`."""
+    return ir.Module.parse(f"module @{name} attributes {{test.text = {json.dumps(text)}}} {{}}", ir.Context())
+
+
+def prepare(text, name="handwritten", **fields):
+    fields = {"scratch_bytes": 0, "aliases": (), "kernels": (), "verdict": "by hand"} | fields
+    with mock.patch.object(pipeline, "compile_cpu", return_value=pipeline.Compiled(PRELUDE + text, **fields)):
+        return cpu.prepare(module_for(text), name=name, donated=(), only_if_faster=False)
+
+
+def function(text, *results):
+    """A jitted call of `text`, whose results are given as (shape, dtype)."""
+    types = [jax.ShapeDtypeStruct(*result) for result in results]
+    return jax.jit(jax.ffi.ffi_call(prepare(text).target, types))
+
+
+def adding(amount):
+    """LLVM that adds `amount` to one int32."""
+    return f"""
+define void @run(ptr %buffers, ptr %pool) {{
+  %in = call ptr @buffer(ptr %buffers, i64 0)
+  %out = call ptr @buffer(ptr %buffers, i64 1)
+  %x = load i32, ptr %in
+  %y = add i32 %x, {amount}
+  store i32 %y, ptr %out
+  ret void
+}}"""
+
+
+def call_adding(call, x):
+    return int(jax.ffi.ffi_call(call.target, jax.ShapeDtypeStruct((), np.int32))(np.int32(x)))
