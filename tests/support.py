@@ -1,12 +1,121 @@
 """What tests of several topics share."""
 
+import contextlib
+import dataclasses
 import os
+import re
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import cinnjax
+from cinnjax.runtime import machine
 
 ROOT = Path(__file__).parents[1]
+VECTOR_BITS = (128, 256, 512)
+
+
+# Hosts
+
+
+def cpu_with(vector_bits=None, threads=None):
+    """This host, scheduled for other vectors or threads. LLVM splits vectors that are too wide for it."""
+    cpu = machine.detect()
+    if vector_bits is not None and vector_bits < cpu.vector_bits == 512:
+        cpu = dataclasses.replace(cpu, model="x86-64-v3", features="+avx2,+fma,+f16c")
+    return dataclasses.replace(
+        cpu, vector_bits=vector_bits or cpu.vector_bits, threads=threads or cpu.threads
+    )
+
+
+@contextlib.contextmanager
+def host_with(vector_bits=None, threads=None):
+    """Functions first lowered in this block are compiled for `cpu_with(vector_bits, threads)`."""
+    with mock.patch.object(machine, "detect", return_value=cpu_with(vector_bits, threads)):
+        yield
+
+
+# Running our kernels
+
+
+def lower_natively(fn, *args, **options):
+    # A new function each time, or JAX would reuse what it lowered for another host.
+    return cinnjax.fuse(lambda *args: fn(*args), backend="native", **options).lower(*args)
+
+
+def left_to_xla(lowered):
+    """The operations of a lowered program that are neither our kernels nor their plumbing."""
+    text = lowered.as_text()
+    foreign = {name for name in re.findall(r"custom_call @([\w$.]+)", text) if not name.startswith("cinnjax")}
+    operations = set(re.findall(r"(?<![#!])\b(?:stablehlo|chlo)\.(\w+)", text))
+    return foreign | (operations - {"constant", "custom_call", "return"})
+
+
+def run_natively(fn, *args, whole=False, **options):
+    """`fn(*args)` on our kernels. With `whole`, nothing at all may be left to XLA."""
+    lowered = lower_natively(fn, *args, **options)
+    assert "custom_call @cinnjax" in lowered.as_text(), "no kernel of ours ran"
+    assert not (whole and left_to_xla(lowered)), f"left to XLA: {sorted(left_to_xla(lowered))}"
+    return lowered.compile()(*args)
+
+
+# Data and comparisons
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def whole_numbers(*shape, seed=0, dtype=np.float32):
+    """Small whole numbers: sums and products are exact in any order, contracted or not."""
+    return np.asarray(np.random.default_rng(seed).integers(-9, 10, shape)).astype(dtype)
+
+
+def all_pairs(values):
+    return np.repeat(values, len(values)), np.tile(values, len(values))
+
+
+def _paired_leaves(got, want):
+    got, want = jax.tree.leaves(got), jax.tree.leaves(want)
+    assert len(got) == len(want) > 0
+    for position, (actual, expected) in enumerate(zip(got, want, strict=True)):
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        assert actual.shape == expected.shape, f"output {position}: {actual.shape}, not {expected.shape}"
+        yield actual, expected, f"output {position}"
+
+
+def _widened(array):
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.float64) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+
+def assert_equal(got, want):
+    """Equal values, whatever the dtype of the reference. All NaNs are alike, and so are both zeros."""
+    for actual, expected, where in _paired_leaves(got, want):
+        np.testing.assert_array_equal(_widened(actual), _widened(expected), where)
+
+
+def assert_same(got, want):
+    """The same dtype and bits, except that all NaNs are alike."""
+    assert_equal(got, want)
+    for actual, expected, where in _paired_leaves(got, want):
+        assert actual.dtype == expected.dtype, f"{where}: {actual.dtype}, not {expected.dtype}"
+        signs = (np.signbit(_widened(array)[_widened(array) == 0]) for array in (actual, expected))
+        np.testing.assert_array_equal(*signs, f"{where}: the sign of zero")
+
+
+def assert_close(got, want, rtol=2e-6, atol=0.0):
+    for actual, expected, where in _paired_leaves(got, want):
+        np.testing.assert_allclose(_widened(actual), _widened(expected), rtol, atol, err_msg=where)
+
+
+# Other processes
 
 
 def start_python(script, **environment):

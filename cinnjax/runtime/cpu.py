@@ -27,6 +27,9 @@ __all__ = ["Call", "host", "prepare", "unserved"]
 # How much of the group's name and of its key a target shows, in profiles and in XLA's dumps.
 _NAME_LENGTH, _KEY_LENGTH = 48, 24
 
+# Just under the largest block that glibc's allocator learns from.
+_LESSON_BYTES = (32 << 20) - (64 << 10)
+
 _MODULE_NAME = re.compile(r"^module @[\w.]+ ", re.MULTILINE)
 _log = logging.getLogger("cinnjax")
 
@@ -55,7 +58,7 @@ class _Loaded:
 
 
 # XLA refuses a second address for a name, so a key gets its address once, under the lock, before any name is
-# registered. Registering the same pair again is harmless, so an interrupt at any point leaves nothing to undo.
+# registered. Registering the same pair again is harmless, so an interrupt anywhere leaves nothing to undo.
 _lock = threading.RLock()
 _loaded: dict[str, _Loaded] = {}
 
@@ -64,7 +67,7 @@ def prepare(module: ir.Module, *, name: str, donated: tuple[bool, ...], only_if_
     """Compiles `module`, or finds it compiled, and registers it with XLA. Raises `Declined` to pass it up."""
     cpu = host()
     # Without the module's name, equal groups of different functions share their code.
-    text = _MODULE_NAME.sub("module ", module.operation.get_asm(enable_debug_info=False), count=1)
+    text = _MODULE_NAME.sub("module ", str(module.operation.get_asm(enable_debug_info=False)), count=1)
     key = cache.key(text, donated, only_if_faster, cpu)
     with _lock:
         if key in _loaded:
@@ -84,7 +87,8 @@ def prepare(module: ir.Module, *, name: str, donated: tuple[bool, ...], only_if_
             raise Declined(loaded.verdict)
         readable = "_".join(re.findall("[A-Za-z0-9]+", name))[:_NAME_LENGTH] or "group"
         target = f"cinnjax_{readable}_{key[:_KEY_LENGTH]}"
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(ctypes.c_void_p(loaded.address)), platform="cpu")
+        capsule = jax.ffi.pycapsule(ctypes.c_void_p(loaded.address))
+        jax.ffi.register_ffi_target(target, capsule, platform="cpu")
     return Call(target, loaded.scratch_bytes, loaded.aliases, loaded.verdict)
 
 
@@ -110,6 +114,7 @@ def _load(entry: bytes, cpu: Cpu) -> _Loaded:
 
 @functools.cache
 def _shared_code(cpu: Cpu) -> dict[str, int]:
+    _keep_freed_results_mapped()
     key = cache.key("handler", cpu)
     if (code := cache.load(key)) is None:
         from cinnjax.codegen import llvm
@@ -117,3 +122,13 @@ def _shared_code(cpu: Cpu) -> dict[str, int]:
         code = llvm.emit_object(handler.shared_source(cpu), cpu)
         cache.store(key, code)
     return linker.link(code, handler.EXPORTS, {})
+
+
+def _keep_freed_results_mapped() -> None:
+    """Spares a program's results their page faults on every call, which cost ten times a simple kernel.
+
+    glibc gives free memory back once it exceeds twice the largest block that it has seen freed, as two equal
+    results do. One untouched block raises that bound to 64 MiB, exactly as any array of this size would, and
+    unlike `mallopt` it leaves a user's own settings in force.
+    """
+    bytes(_LESSON_BYTES)

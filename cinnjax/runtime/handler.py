@@ -94,7 +94,8 @@ done:
 
 _LINUX_ADVICE = f"""
 ; By XLA_FFI_DataType: invalid, bool, four signed, four unsigned, three floats, three that we never see, bf16.
-@item_bytes = private constant [17 x i8] c"\\00\\01\\01\\02\\04\\08\\01\\02\\04\\08\\02\\04\\08\\00\\00\\00\\02"
+@item_bytes = private constant [17 x i8]
+    c"\\00\\01\\01\\02\\04\\08\\01\\02\\04\\08\\02\\04\\08\\00\\00\\00\\02"
 
 declare i32 @madvise(ptr, i64, i32)
 

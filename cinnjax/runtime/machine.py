@@ -84,7 +84,9 @@ def _macos_caches() -> dict[int, int]:
     sizes = {}
     for level, name in ((1, b"hw.l1dcachesize"), (2, b"hw.l2cachesize")):
         size, length = ctypes.c_int64(0), ctypes.c_size_t(8)
-        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(size), ctypes.byref(length), None, ctypes.c_size_t())
+        ctypes.CDLL(None).sysctlbyname(
+            name, ctypes.byref(size), ctypes.byref(length), None, ctypes.c_size_t()
+        )
         if size.value:
             sizes[level] = size.value
     return sizes

@@ -1,0 +1,199 @@
+"""From a module to a target that XLA calls."""
+
+import dataclasses
+import logging
+import platform
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from cinnjax import pipeline
+from cinnjax.codegen import llvm
+from cinnjax.errors import CompileError, Declined
+from cinnjax.runtime import cache, cpu, handler, linker, machine
+from cinnjax.target import Cpu
+from tests.runtime import handwritten
+from tests.runtime.handwritten import adding, call_adding
+from tests.support import VECTOR_BITS, cpu_with, host_with, run_python
+
+
+def filling(size, results=1):
+    """LLVM that sets `size` bytes of each result to 1, after one unused operand."""
+    fills = "".join(
+        f"""
+  %out{n} = call ptr @buffer(ptr %buffers, i64 {n + 1})
+  call void @llvm.memset.p0.i64(ptr %out{n}, i8 1, i64 {size}, i1 false)"""
+        for n in range(results)
+    )
+    return f"define void @run(ptr %buffers, ptr %pool) {{{fills}\n  ret void\n}}"
+
+
+def test_a_kernel_reaches_its_buffers_and_the_c_library():
+    text = """
+define void @run(ptr %buffers, ptr %pool) {
+  %x.at = call ptr @buffer(ptr %buffers, i64 0)
+  %length.at = call ptr @buffer(ptr %buffers, i64 1)
+  %copy = call ptr @buffer(ptr %buffers, i64 2)
+  %remainder.at = call ptr @buffer(ptr %buffers, i64 3)
+  %length = load i32, ptr %length.at
+  call void @llvm.memcpy.p0.p0.i32(ptr %copy, ptr %x.at, i32 %length, i1 false)
+  %x = load float, ptr %x.at
+  %remainder = frem float %x, 3.0
+  store float %remainder, ptr %remainder.at
+  ret void
+}"""
+    x = np.arange(11, 111, dtype=np.float32)
+
+    copy, remainder = handwritten.function(text, (x.shape, x.dtype), ((), x.dtype))(x, np.int32(x.nbytes))
+
+    np.testing.assert_array_equal(copy, x)
+    assert remainder == 2
+
+
+def test_what_the_compiler_says_of_a_group_reaches_the_caller():
+    call = handwritten.prepare(adding(1), name="<λ> my.fn", scratch_bytes=64, aliases=((0, 0),))
+
+    assert re.fullmatch("cinnjax_my_fn_[0-9a-f]+", call.target)
+    assert (call.scratch_bytes, call.aliases, call.verdict) == (64, ((0, 0),), "by hand")
+
+
+def test_equal_groups_compile_once(caplog):
+    with caplog.at_level(logging.DEBUG, "cinnjax"):
+        calls = [handwritten.prepare(adding(2), name) for name in ("first", "second")]
+
+    assert [call_adding(call, 1) for call in calls] == [3, 3]
+    assert re.fullmatch(r"first: compiled in \d+ ms;second: found in memory", ";".join(caplog.messages))
+
+
+def test_a_refusal_is_remembered_with_its_reason():
+    with mock.patch.object(pipeline, "compile_cpu", side_effect=Declined("too\nsmall")) as compile_cpu:
+        for _ in range(2):
+            with pytest.raises(Declined, match="too\nsmall"):
+                cpu.prepare(handwritten.module_for("refused"), name="f", donated=(), only_if_faster=True)
+
+    assert compile_cpu.call_count == 1
+
+
+def test_every_host_gets_code_of_its_own():
+    def target(**host):
+        with host_with(**host):
+            call = handwritten.prepare(adding(3))
+        assert call_adding(call, 1) == 4
+        return call.target
+
+    assert len({target(vector_bits=bits, threads=n) for bits in VECTOR_BITS for n in (1, 3)}) == 6
+
+
+def test_threads_compile_and_call_at_once():
+    with (
+        mock.patch.object(pipeline, "compile_cpu") as compile_cpu,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        compile_cpu.side_effect = lambda module, *_: pipeline.Compiled(
+            handwritten.PRELUDE + module.operation.attributes["test.text"].value, 0, (), (), ""
+        )
+
+        def add(amount):
+            module = handwritten.module_for(adding(100 + amount))
+            return call_adding(cpu.prepare(module, name="f", donated=(), only_if_faster=False), -100)
+
+        amounts = [number % 8 for number in range(32)]
+        assert list(pool.map(add, amounts)) == amounts
+
+    assert compile_cpu.call_count == 8
+
+
+@pytest.mark.parametrize(
+    "amount, owner, step",
+    [(11, llvm, "emit_object"), (12, linker, "link"), (13, cache, "store"), (14, jax.ffi, "pycapsule")],
+)
+def test_an_interrupt_at_any_step_leaves_a_working_process(amount, owner, step):
+    with mock.patch.object(owner, step, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        handwritten.prepare(adding(amount))
+
+    assert call_adding(handwritten.prepare(adding(amount)), 0) == amount
+
+
+@pytest.mark.parametrize(
+    "body, cause",
+    [("nonsense", "invalid LLVM IR"), ("%x = add i32 %x, 1", "invalid"), ("call void @absent()", "link")],
+)
+def test_faulty_llvm_raises(body, cause):
+    text = f"declare void @absent()\ndefine void @run(ptr %buffers, ptr %pool) {{\n{body}\nret void\n}}"
+    with pytest.raises(CompileError, match=cause):
+        handwritten.prepare(text)
+
+
+@pytest.mark.parametrize("setting", ["0", "-1", "two", "1.5", "99999"])
+def test_a_bad_thread_count_names_the_variable(setting, monkeypatch):
+    monkeypatch.setenv("CINNJAX_NUM_THREADS", setting)
+    with pytest.raises(ValueError, match="CINNJAX_NUM_THREADS must be a whole number"):
+        cpu.host()
+
+
+@pytest.mark.parametrize(
+    "triple, features, cause",
+    [("riscv64-unknown-linux-gnu", "", "riscv64"), ("x86_64-unknown-linux-gnu", "-avx2,+fma,+f16c", "AVX2")],
+)
+def test_a_host_that_we_cannot_serve_says_why(triple, features, cause):
+    other = dataclasses.replace(cpu_with(), triple=triple, features=features)
+
+    assert cpu.unserved() is None
+    with mock.patch.object(machine, "detect", return_value=other):
+        assert cause in cpu.unserved()
+
+
+@pytest.mark.parametrize(
+    "triple, model, pause",
+    [
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", "isb"),
+        ("arm64-apple-darwin23.0.0", "apple-m1", "isb"),
+        ("x86_64-apple-darwin23.0.0", "haswell", "pause"),
+    ],
+)
+def test_the_runtime_compiles_for_other_hosts(triple, model, pause):
+    other = Cpu(triple, model, "", 128, 1 << 16, 1 << 20, 4)
+
+    functions = llvm.emit_assembly(handler.shared_source(other), other)
+
+    assert set(handler.EXPORTS) <= set(functions)
+    assert pause in functions["help"]
+    assert any("madvise" in body for body in functions.values()) == ("linux" in triple)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
+def test_a_large_result_asks_for_huge_pages():
+    size = 48 << 20
+    (result,) = handwritten.function(filling(size), ((size // 8, 2), np.float32))(np.int32(0))
+    middle = result.unsafe_buffer_pointer() + size // 2
+
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+
+    (flags,) = [flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)]
+    assert "hg" in flags.split()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc's allocator")
+def test_results_of_a_few_megabytes_are_not_faulted_in_on_every_call():
+    script = """
+        import resource, jax, numpy as np
+        from tests.runtime import handwritten, test_cpu
+
+        def faults_after(calls):
+            for _ in range(calls):
+                jax.block_until_ready(fill(zero))
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+        fill = handwritten.function(test_cpu.filling(3 << 20, 3), *[((3 << 20,), np.uint8)] * 3)
+        zero = jax.device_put(0)
+        before = faults_after(50)
+        print((faults_after(100) - before) // 100)
+    """
+    assert int(run_python(script)) < 230  # A tenth of the results' pages.
