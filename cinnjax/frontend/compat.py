@@ -1,0 +1,341 @@
+"""All that cinnjax knows about JAX's versions and private names.
+
+Up to 0.10 a jaxpr and its constants are two classes; later they are one. Here, `Jaxpr` stands for either.
+Private names are looked up on use, so that a JAX that has moved one can still import this module.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax._src import config, source_info_util, util
+from jax._src import core as private_core
+from jax._src.interpreters import mlir as private_mlir
+from jax.extend import core
+from jax.extend.core import primitives
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+
+Jaxpr: TypeAlias = Any
+Aval: TypeAlias = Any
+Atom: TypeAlias = core.Var | core.Literal
+Rule: TypeAlias = Callable[..., Any]
+
+_ONE_CLASS = core.ClosedJaxpr is core.Jaxpr
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+# Jaxprs
+
+
+def is_jaxpr(value: object) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """The equations and variables of a jaxpr, and the values of its `constvars`."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def new_jaxpr(
+    invars: Sequence[core.Var],
+    outvars: Sequence[Atom],
+    eqns: Sequence[core.JaxprEqn],
+    constants: Mapping[core.Var, Any] | None = None,
+) -> Jaxpr:
+    """A closed jaxpr without effects."""
+    constants = constants or {}
+    info = core.DebugInfo("cinnjax", "group", None, None)
+    if _ONE_CLASS:
+        return core.Jaxpr(
+            list(constants), invars, outvars, eqns, debug_info=info, consts=[*constants.values()]
+        )
+    return core.ClosedJaxpr(
+        core.Jaxpr(list(constants), invars, outvars, eqns, debug_info=info), [*constants.values()]
+    )
+
+
+def edited(
+    jaxpr: Jaxpr, invars: Sequence[core.Var], outvars: Sequence[Atom], eqns: Sequence[core.JaxprEqn]
+) -> Jaxpr:
+    """A jaxpr without constants that can stand where `jaxpr` stood."""
+    old, _ = opened(jaxpr)
+    new = core.Jaxpr([], invars, outvars, eqns, old.effects, old.debug_info)
+    return new if old is jaxpr else core.ClosedJaxpr(new, [])
+
+
+def new_equation(
+    like: core.JaxprEqn | None,
+    primitive: core.Primitive,
+    invars: Sequence[Atom],
+    outvars: Sequence[core.Var],
+    **params: Any,
+) -> core.JaxprEqn:
+    """An equation without effects, with the source and context of `like`."""
+    where = () if like is None else (like.source_info, like.ctx)
+    return core.new_jaxpr_eqn(list(invars), list(outvars), primitive, params, core.no_effects, *where)
+
+
+def callee(eqn: core.JaxprEqn, platform: str) -> tuple[Jaxpr, Sequence[Atom]] | None:
+    """If `eqn` does no more than call a jaxpr once it is lowered: that jaxpr and its arguments."""
+    params, operands = eqn.params, eqn.invars
+    match eqn.primitive.name:
+        case "jit":
+            placed = (*params["in_shardings"], *params["out_shardings"])
+            laid_out = (*params["in_layouts"], *params["out_layouts"])
+            if any(isinstance(s, jax.sharding.Sharding) for s in placed) or any(
+                x is not None for x in laid_out
+            ):
+                return None
+            return params["jaxpr"], operands
+        case "call" | "closed_call" | "eval_jaxpr" | "custom_jvp_call" | "custom_vjp_call" | "remat2":
+            return params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"], operands
+        case "custom_vmap_call":
+            return params["call"], operands
+        case "custom_linear_solve":
+            lengths = params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            return params["jaxprs"].solve, [
+                *operands[start : start + lengths.solve],
+                *operands[sum(lengths) :],
+            ]
+        case "cond" if (choices := params.get("branches_platforms")) is not None:
+            for branch, platforms in zip(params["branches"], choices, strict=True):
+                if platforms is None or platform in platforms:
+                    return branch, operands[1:]
+    return None
+
+
+def barred_operands(eqn: core.JaxprEqn) -> list[int]:
+    """The operands that a rematerialised call passes through a barrier, lest XLA undo the recomputation."""
+    if eqn.primitive.name != "remat2" or not eqn.params["differentiated"]:
+        return []
+    barred = eqn.params["prevent_cse"]
+    return [i for i in range(len(eqn.invars)) if (barred if isinstance(barred, bool) else barred[i])]
+
+
+def barrier_primitive() -> core.Primitive:
+    from jax._src.lax import lax
+
+    return lax.optimization_barrier_p
+
+
+def carries(eqn: core.JaxprEqn, parameter: str) -> range:
+    """Which inputs of the jaxpr in `eqn.params[parameter]` are a loop's carries."""
+    if parameter == "body_jaxpr":
+        return range(eqn.params["body_nconsts"], len(eqn.params[parameter].in_avals))
+    if eqn.primitive.name != "scan":
+        return range(0)
+    # The parameters that count scan's operands differ between versions, but what it slices loses an axis.
+    body = eqn.params[parameter]
+
+    def whole(outer: Sequence[Any], inner: Sequence[Aval]) -> int:
+        return sum(
+            getattr(v.aval, "shape", ()) == getattr(a, "shape", ()) for v, a in zip(outer, inner, strict=True)
+        )
+
+    end = whole(eqn.invars, body.in_avals)
+    return range(end - whole(eqn.outvars, body.out_avals), end)
+
+
+def is_placed(eqn: core.JaxprEqn) -> bool:
+    """Whether the user attached `compute_on` or XLA metadata to an equation."""
+    return _is_placed(eqn.ctx)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_placed(context: Any) -> bool:
+    with context.manager:
+        return bool(context.xla_metadata or config.compute_on_context_manager.value)
+
+
+def physical(aval: Aval) -> Aval:
+    """An array's type in memory: that of a key has its words as a last axis."""
+    return private_core.physical_aval(aval)
+
+
+def is_array(aval: Aval) -> bool:
+    return isinstance(aval, private_core.ShapedArray) and aval.memory_space is jax.memory.Space.Device
+
+
+def is_threefry_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and dtype._impl.name == "threefry2x32"
+
+
+# Source lines
+
+
+def source_line(eqn: core.JaxprEqn) -> tuple[str, int, str] | None:
+    """The file, line and function of the user's code that made `eqn`."""
+    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    return None if frame is None else (frame.file_name, frame.start_line, frame.function_name)
+
+
+def defining_file(jaxpr: Jaxpr) -> str:
+    return opened(jaxpr)[0].debug_info.func_filename or ""
+
+
+def is_users(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr was traced from a function of the user's, not one of JAX's."""
+    file = defining_file(jaxpr)
+    return bool(file) and bool(source_info_util.is_user_filename(file))
+
+
+def nested_source(call: Any, inner: Any, *, own_line: bool) -> Any:
+    """The source information of an equation once its call is inlined."""
+    traceback = inner.traceback if own_line and inner.traceback is not None else call.traceback
+    return source_info_util.SourceInfo(traceback, call.name_stack + inner.name_stack)
+
+
+# Functions
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    return str(util.fun_name(function))
+
+
+def is_jitted(function: object) -> bool:
+    return type(function).__name__ == "PjitFunction"
+
+
+# Lowering
+
+
+def primitive_names() -> frozenset[str]:
+    """Every primitive that can be lowered, with those of the libraries imported so far."""
+    tables = private_mlir._lowerings, *private_mlir._platform_specific_lowerings.values()
+    return frozenset(primitive.name for table in tables for primitive in table)
+
+
+def primitive_named(name: str) -> core.Primitive | None:
+    """The first primitive registered under `name`, which is JAX's own if JAX has one."""
+    tables = private_mlir._lowerings, private_mlir._platform_specific_lowerings["cpu"]
+    return next((primitive for table in tables for primitive in table if primitive.name == name), None)
+
+
+def wrap_jit_lowering(wrapper: Rule) -> bool:
+    """Makes `wrapper(rule, ctx, *args, **params)` jit's lowering rule. False if JAX no longer shows its own."""
+    try:
+        rule = private_mlir._lowerings[primitives.jit_p].rule
+    except (AttributeError, KeyError):
+        return False
+    mlir.register_lowering(primitives.jit_p, functools.partial(wrapper, rule), cacheable=False)
+    return True
+
+
+def lowering_platform(ctx: mlir.LoweringRuleContext) -> str | None:
+    """The platform that will run the program. None if it must be portable."""
+    platforms = ctx.platforms or ctx.module_context.platforms
+    return None if ctx.module_context.lowering_parameters.for_export or len(platforms) != 1 else platforms[0]
+
+
+def partitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
+    """Across how many devices XLA may spread each value. Inside a `shard_map` over all axes, that is one."""
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return _unmapped_devices(axes.mesh, axes.manual_axes)
+    return int(axes.num_devices)
+
+
+def devices_in_body(shard_map: core.JaxprEqn) -> int:
+    """`partitioned_devices` inside a `shard_map`."""
+    params = shard_map.params
+    manual = params["manual_axes"] if "manual_axes" in params else params["newly_manual_axes"]
+    return _unmapped_devices(params["mesh"], {*manual, *params["mesh"].manual_axes})
+
+
+def _unmapped_devices(mesh: Any, manual: Any) -> int:
+    return int(math.prod(size for axis, size in mesh.shape.items() if axis not in manual))
+
+
+def lower_inline(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, **_: Any) -> Any:
+    """A lowering rule that emits the equations of `jaxpr`, which has no effects."""
+    inner, values = opened(jaxpr)
+    constants = [
+        mlir.ir_constant(value, const_lowering=ctx.const_lowering, aval=var.aval)
+        for var, value in zip(inner.constvars, values, strict=True)
+    ]
+    outputs, _ = mlir.jaxpr_subcomp(
+        ctx.module_context,
+        inner,
+        ctx.name_stack,
+        ctx.tokens_in,
+        constants,
+        *args,
+        dim_var_values=ctx.dim_var_values,
+        const_lowering=ctx.const_lowering,
+        outer_traceback=ctx.traceback,
+    )
+    return outputs
+
+
+def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, name: str, jaxpr: Jaxpr) -> Any:
+    """A lowering rule that emits `jaxpr` as a function, and a call to it."""
+    return mlir.core_call_lowering(ctx, *args, name=name, call_jaxpr=jaxpr)
+
+
+def lower_to_module(jaxpr: Jaxpr, rules: Mapping[core.Primitive, Rule]) -> ir.Module:
+    """A jaxpr on one device as a module with its own context, where `rules` replace JAX's.
+
+    The rules are the CPU's for every target, so that the back half meets one spelling of each operation. They
+    are the portable ones of `jax.export`, which expand lgamma and digamma where others would call jaxlib.
+    """
+    avals = {"in_avals": jaxpr.in_avals}
+    if _takes_out_avals():
+        avals["out_avals"] = jaxpr.out_avals
+    overrides: Any = tuple(rules.items())
+    with without_mesh():
+        return mlir.lower_jaxpr_to_module(
+            "group",
+            jaxpr,
+            num_const_args=0,
+            ordered_effects=[],
+            platforms=("cpu",),
+            backend=None,
+            axis_context=mlir.ShardingContext(1),
+            donated_args=[False] * len(jaxpr.in_avals),
+            lowering_parameters=mlir.LoweringParameters(
+                overrides, for_export=True, hoist_constants_as_args=False
+            ),
+            **avals,
+        ).module
+
+
+@functools.cache
+def _takes_out_avals() -> bool:
+    return "out_avals" in inspect.signature(mlir.lower_jaxpr_to_module).parameters
+
+
+# Meshes
+
+
+def without_mesh() -> Any:
+    """A context that traces as on one device, even inside `jax.set_mesh` or `shard_map`."""
+    return jax.sharding.use_abstract_mesh(_NO_MESH)
+
+
+@functools.lru_cache(maxsize=256)
+def context_without_mesh(context: Any) -> Any:
+    with context.manager, without_mesh():
+        return private_core.JaxprEqnContext()
+
+
+def array_type(shape: Sequence[int], dtype: Any, weak_type: bool = False) -> Aval:
+    """The type of an array on one device."""
+    with without_mesh():
+        return private_core.ShapedArray(tuple(shape), dtype, weak_type=weak_type)
+
+
+def manual_type(aval: Aval) -> Aval:
+    """`aval` as the type of a shard in the `shard_map` that is being traced."""
+    return private_core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def partitions(aval: Aval) -> Sequence[Any]:
+    """The mesh axes, or None, for each axis of an array."""
+    return tuple(aval.sharding.spec.partitions)

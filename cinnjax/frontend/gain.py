@@ -1,0 +1,43 @@
+"""Spots groups that plainly cannot beat XLA, before they cost a lowering. The back half judges the rest."""
+
+from __future__ import annotations
+
+from jax.extend.core import JaxprEqn
+
+from cinnjax.frontend import catalogue, jaxprs, limits
+from cinnjax.frontend.group import Group
+
+_FREE = catalogue.RESHAPES | {"broadcast_in_dim", "constant", "iota"}
+_ONE_PASS = catalogue.CHEAP_ARITHMETIC | {"concatenate", "dynamic_slice", "dynamic_update_slice", "slice"}
+# These touch only as many elements as they return, or as they are given to write.
+_READS = frozenset({"dynamic_slice", "gather", "slice"})
+
+
+def hopeless(group: Group) -> str | None:
+    """Why `backend="auto"` leaves `group` to XLA without a closer look, or None."""
+    eqns = list(jaxprs.walk(group.equations))
+    if len(eqns) > limits.GROUP_EQUATIONS:
+        return (
+            f"{len(eqns)} operations would take too long to compile (the limit is {limits.GROUP_EQUATIONS})"
+        )
+    working = [eqn for eqn in eqns if eqn.primitive.name not in _FREE]
+    if len(working) <= 1 and all(eqn.primitive.name in _ONE_PASS for eqn in working):
+        return "no gain expected: a single cheap operation has nothing to fuse with"
+    may_loop = any(
+        catalogue.SUPPORTED.get(e.primitive.name) == "loop" and e.primitive.name != "cond" for e in eqns
+    )
+    if not may_loop and sum(map(_work, working)) < limits.TINY_WORK:
+        return "no gain expected: too little work to pay for a call"
+    return None
+
+
+def _work(eqn: JaxprEqn) -> int:
+    name = eqn.primitive.name
+    if name == "cond":
+        return 0
+    if name == "dynamic_update_slice":
+        return jaxprs.elements(eqn.invars[1])
+    largest = max(map(jaxprs.elements, eqn.outvars if name in _READS else (*eqn.invars, *eqn.outvars)))
+    if name in catalogue.CHEAP_ARITHMETIC or catalogue.kind(eqn) == "injective":
+        return largest
+    return limits.COSTLY_OPERATION * largest

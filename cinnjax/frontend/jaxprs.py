@@ -1,0 +1,93 @@
+"""Small questions about jaxprs that several passes ask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+
+from cinnjax.frontend import compat
+from cinnjax.frontend.compat import Atom, Jaxpr
+
+CONTROL_FLOW = frozenset({"scan", "while", "cond"})
+
+# The parameters whose jaxprs are programs in their own right, and so can hold groups.
+_BODIES = {
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "jit": ("jaxpr",),
+    "shard_map": ("jaxpr",),
+}
+
+
+def bodies(eqn: JaxprEqn) -> list[tuple[str, Jaxpr]]:
+    """The programs nested in `eqn`, each with the name of its parameter."""
+    values = [(name, eqn.params[name]) for name in _BODIES.get(eqn.primitive.name, ())]
+    return [
+        (name, body) for name, value in values for body in (value if isinstance(value, tuple) else [value])
+    ]
+
+
+def with_bodies(eqn: JaxprEqn, new: Iterable[Jaxpr]) -> JaxprEqn:
+    """`eqn` with other programs in place of its `bodies`."""
+    params, rest = dict(eqn.params), iter(new)
+    for name in _BODIES[eqn.primitive.name]:
+        params[name] = (
+            tuple(next(rest) for _ in params[name]) if isinstance(params[name], tuple) else next(rest)
+        )
+    return eqn.replace(params=params)
+
+
+def walk(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Each equation, followed by those of its bodies."""
+    for eqn in eqns:
+        yield eqn
+        for _, body in bodies(eqn):
+            yield from walk(body.eqns)
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def live(eqns: Sequence[JaxprEqn], results: Iterable[Atom]) -> list[JaxprEqn]:
+    """The equations that have an effect or contribute to `results`."""
+    needed, kept = set(variables(results)), []
+    for eqn in reversed(eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            kept.append(eqn)
+            needed.update(variables(eqn.invars))
+    return kept[::-1]
+
+
+def ancestors(
+    roots: Iterable[Atom], producer: Callable[[Var], int | None], eqns: Sequence[JaxprEqn]
+) -> set[int]:
+    """The positions of the equations behind `roots`, as far back as `producer` knows them."""
+    found: set[int] = set()
+    pending = variables(roots)
+    while pending:
+        position = producer(pending.pop())
+        if position is not None and position not in found:
+            found.add(position)
+            pending += variables(eqns[position].invars)
+    return found
+
+
+def shape(atom: Any) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def dtype(atom: Any) -> Any:
+    return atom.aval.dtype
+
+
+def elements(atom: Atom) -> int:
+    return math.prod(shape(atom))
+
+
+def size_in_bytes(atom: Atom) -> int:
+    return elements(atom) * int(dtype(atom).itemsize) if compat.is_array(atom.aval) else 0

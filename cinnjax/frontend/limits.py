@@ -1,0 +1,32 @@
+"""The sizes at which work passes from our kernels to XLA's. They change speed, never results."""
+
+# A product of [M, K] by [K, N], with any batch, is ours if one of these three holds. Past them, XLA's
+# register-tiled routines gain more from reusing operands than we do from fusing the neighbours.
+THIN_PRODUCT_WIDTH = 4  # M or N: matrix-vector products
+THIN_PRODUCT_DEPTH = 4  # K: outer products
+SMALL_PRODUCT_MULTIPLIES = 32 * 32 * 32  # M * K * N
+
+# A convolution is ours if one of these three holds. A tap is one input element that one output element reads.
+FEW_TAPS = 16
+DEPTHWISE_TAPS = 128
+SMALL_CONVOLUTION_MULTIPLIES = 32 * 32 * 32
+
+# The longest axis for `sort` and `top_k`. Our work per element grows with it, and XLA's with its logarithm.
+SORT_LENGTH = 256
+
+# The largest side of a matrix that is factored or solved in a kernel. Past it, LAPACK's call has paid off.
+MATRIX_SIDE = 16
+
+# A constant up to this size is compiled into its groups, where it can fold. A larger one is an input, so that
+# it is neither hashed nor copied, and groups that differ only in its values share their code.
+EMBEDDED_ELEMENTS = 256
+
+# The most equations that are copied into each group that needs their result, to save storing it.
+COPIED_EQUATIONS = 16
+
+# Under "auto", a loop-free group with fewer element operations than this cannot win back the cost of a call.
+TINY_WORK = 16_384
+COSTLY_OPERATION = 4  # what an element of a reduction or of an elementary function counts for
+
+# Under "auto", a group with more equations than this goes to XLA at once, as it would compile for too long.
+GROUP_EQUATIONS = 10_000

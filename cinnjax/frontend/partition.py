@@ -1,0 +1,124 @@
+"""Cuts a jaxpr into groups: flatten, assign roles, cluster. It is a pure function, and runs nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from cinnjax.frontend import cluster, compat, donation, jaxprs, roles
+from cinnjax.frontend.compat import Jaxpr
+from cinnjax.frontend.flatten import flatten
+from cinnjax.frontend.group import Group, Partition
+from cinnjax.frontend.jaxprs import variables
+from cinnjax.options import Options, unmark
+
+
+def partition(
+    jaxpr: Jaxpr,
+    options: Options,
+    platform: str,
+    *,
+    name: str = "group",
+    donated: Sequence[bool] = (),
+    devices: int = 1,
+) -> Partition:
+    """The groups of a closed jaxpr, numbered after `name`.
+
+    `donated` tells which inputs the caller gives up, and `devices` across how many XLA may spread each value.
+    """
+    names = (f"{name}_{number}" for number in itertools.count())
+    given_up = [position for position, flag in enumerate(donated) if flag]
+    return _partition(flatten(jaxpr, options, platform), options, names, given_up, devices)
+
+
+def _partition(
+    flat: Jaxpr, options: Options, names: Iterator[str], given_up: Sequence[int], devices: int
+) -> Partition:
+    jaxpr, _ = compat.opened(flat)
+    role = roles.assign(flat, options, devices)
+    drafts = _drafts(jaxpr.eqns, variables(jaxpr.outvars), role, _phases(flat, role))
+    dying = donation.dying_inputs(drafts, variables(jaxpr.outvars), {jaxpr.invars[i] for i in given_up})
+
+    steps: list[Group | JaxprEqn] = []
+    bodies = {}
+    for step in drafts:
+        if isinstance(step, donation.Draft):
+            flags = tuple(var in dying[step] for var in step.inputs)
+            steps.append(Group(next(names), step.equations, step.inputs, step.outputs, flags, options))
+            continue
+        steps.append(step)
+        if (nested := jaxprs.bodies(step)) and not compat.is_placed(step):
+            own = unmark(step.params["name"])[1] if step.primitive.name == "jit" else None
+            spread = compat.devices_in_body(step) if step.primitive.name == "shard_map" else devices
+            bodies[step] = tuple(
+                _partition(body, own or options, names, compat.carries(step, parameter), spread)
+                for parameter, body in nested
+            )
+    return Partition(flat, tuple(steps), role.refused, bodies)
+
+
+def _phases(flat: Jaxpr, role: roles.Roles) -> dict[JaxprEqn, int]:
+    """The phase of each equation. That of a follower is the one in which XLA's copy can run."""
+    jaxpr, _ = compat.opened(flat)
+    results = set(variables(jaxpr.outvars))
+    nodes = [cluster.Node(False, (), jaxprs.size_in_bytes(var)) for var in jaxpr.invars]
+    # A follower is no node: its users depend directly on what it is made from.
+    origins: dict[Var, tuple[int, ...]] = {var: (n,) for n, var in enumerate(jaxpr.invars)}
+    last_effect: tuple[int, ...] = ()
+    for eqn in jaxpr.eqns:
+        operands = tuple({n for var in variables(eqn.invars) for n in origins[var]})
+        if eqn not in role.followers:
+            if eqn.effects:
+                operands, last_effect = operands + last_effect, (len(nodes),)
+            size = sum(map(jaxprs.size_in_bytes, eqn.outvars))
+            nodes.append(
+                cluster.Node(eqn in role.members, operands, size, not results.isdisjoint(eqn.outvars))
+            )
+            operands = (len(nodes) - 1,)
+        origins.update(dict.fromkeys(eqn.outvars, operands))
+
+    phase = cluster.phases(nodes)
+    positions = itertools.count(len(jaxpr.invars))
+    phases = {}
+    for eqn in jaxpr.eqns:
+        if eqn in role.followers:
+            ready = max((phase[n] for n in origins[eqn.outvars[0]]), default=0)
+            phases[eqn] = ready + ready % 2
+        else:
+            phases[eqn] = phase[next(positions)]
+    return phases
+
+
+def _drafts(
+    eqns: Sequence[JaxprEqn], results: Sequence[Var], role: roles.Roles, phases: dict[JaxprEqn, int]
+) -> list[donation.Draft | JaxprEqn]:
+    """The steps in order. They are built last to first, so that each yields only what a later one reads."""
+    by_phase = defaultdict(list)
+    for position, eqn in enumerate(eqns):
+        by_phase[phases[eqn]].append(position)
+    follower = {var: i for i, eqn in enumerate(eqns) if eqn in role.followers for var in eqn.outvars}
+
+    steps: list[donation.Draft | JaxprEqn] = []
+    needed = set(results)
+    for phase, positions in sorted(by_phase.items(), reverse=True):
+        here = [eqns[i] for i in positions]
+        if phase % 2:
+            copied = jaxprs.ancestors((atom for eqn in here for atom in eqn.invars), follower.get, eqns)
+            equations = tuple(eqns[i] for i in sorted(copied.union(positions)))
+            made = {var for eqn in equations for var in eqn.outvars}
+            inputs = tuple(
+                dict.fromkeys(v for eqn in equations for v in variables(eqn.invars) if v not in made)
+            )
+            steps.append(
+                donation.Draft(equations, inputs, tuple(v for e in here for v in e.outvars if v in needed))
+            )
+            needed.update(inputs)
+            continue
+        for eqn in reversed(here):
+            if eqn not in role.followers or not needed.isdisjoint(eqn.outvars):
+                steps.append(eqn)
+                needed.update(variables(eqn.invars))
+    return steps[::-1]

@@ -1,0 +1,136 @@
+"""Gives each equation of a flat jaxpr its role: a member of a group, a follower, or XLA's.
+
+A follower is so cheap that it is better repeated than stored: a small constant, an iota, a broadcast, a reshape.
+It belongs to no one group. Each group that needs it gets a copy, and so does XLA.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn, Var
+
+from cinnjax.frontend import catalogue, compat, jaxprs, limits, sharding, support
+from cinnjax.frontend.group import Refusal, source_of
+from cinnjax.frontend.jaxprs import elements, variables
+from cinnjax.frontend.primitives import constant_p
+from cinnjax.options import Options
+
+_VIEWS = catalogue.RESHAPES | {"broadcast_in_dim"}
+_PATTERNS = catalogue.CHEAP_ARITHMETIC | _VIEWS | {"constant", "iota", "transpose"}
+_FOLDED_INTO_PRODUCTS = catalogue.RESHAPES | {"transpose", "convert_element_type"}
+
+
+@dataclass(frozen=True, slots=True)
+class Roles:
+    """An equation in neither `members` nor `followers` is XLA's, and has a refusal unless it is a constant."""
+
+    members: set[JaxprEqn]
+    followers: set[JaxprEqn]
+    refused: dict[JaxprEqn, Refusal]
+
+
+def assign(jaxpr: compat.Jaxpr, options: Options, devices: int) -> Roles:
+    """`devices` is the number across which XLA may spread each value."""
+    eqns, results = jaxpr.eqns, set(variables(compat.opened(jaxpr)[0].outvars))
+    refused = {eqn: refusal for eqn in eqns if (refusal := _refusal(eqn, options, devices))}
+    refused |= _beside_products(eqns, results, refused)
+    if options.backend == "auto":
+        refused |= _folded_constants(eqns, refused)
+
+    members, followers = set(), set()
+    computed: set[Var] = set()  # by members, or views of those
+    patterns: set[Var] = set()  # made from nothing that is stored
+    copies: dict[Var, int] = {}  # how many equations a copy of a follower takes
+    for eqn in eqns:
+        if eqn.primitive is constant_p and (eqn in refused or _is_large(eqn)):
+            refused.pop(eqn, None)
+        elif eqn not in refused:
+            name, operands = eqn.primitive.name, variables(eqn.invars)
+            is_pattern = name in _PATTERNS and patterns.issuperset(operands)
+            count = 1 + sum(copies.get(v, 0) for v in set(operands))
+            follows = (
+                is_pattern or name in _VIEWS or _keeps_its_type(eqn)
+            ) and count <= limits.COPIED_EQUATIONS
+            if follows and not results.isdisjoint(eqn.outvars):
+                # XLA returns a constant, or another shape of its own value, without a copy.
+                is_free = name in catalogue.RESHAPES and computed.isdisjoint(operands)
+                follows = eqn.primitive is constant_p or (is_free and options.backend == "auto")
+            (followers if follows else members).add(eqn)
+            if follows:
+                copies.update(dict.fromkeys(eqn.outvars, count))
+                patterns.update(eqn.outvars if is_pattern else ())
+            if not follows or not computed.isdisjoint(operands):
+                computed.update(eqn.outvars)
+    return Roles(members, followers, refused)
+
+
+def _is_large(constant: JaxprEqn) -> bool:
+    return elements(constant.outvars[0]) > limits.EMBEDDED_ELEMENTS
+
+
+def _keeps_its_type(eqn: JaxprEqn) -> bool:
+    """A cast that only drops a weak type."""
+    is_cast = eqn.primitive.name == "convert_element_type"
+    return is_cast and jaxprs.dtype(eqn.invars[0]) == jaxprs.dtype(eqn.outvars[0])
+
+
+def _refusal(eqn: JaxprEqn, options: Options, devices: int) -> Refusal | None:
+    if (found := support.obstacle(eqn, options)) is None:
+        reason = sharding.obstacle(eqn, devices)
+        return None if reason is None else Refusal(eqn, reason)
+    cause = Refusal(*found)
+    if cause.equation is eqn:
+        return cause
+    where = f" at {source}" if (source := source_of(cause.equation)) else ""
+    return Refusal(eqn, f"it holds {cause.primitive}{where}: {cause.reason}", cause)
+
+
+def _beside_products(
+    eqns: Sequence[JaxprEqn], results: set[Var], refused: dict[JaxprEqn, Refusal]
+) -> dict[JaxprEqn, Refusal]:
+    """Transposes, reshapes and casts that only feed or follow one of XLA's products, which absorbs them."""
+    products = {eqn for eqn in refused if eqn.primitive.name in support.PRODUCTS}
+    candidates = [e for e in eqns if e.primitive.name in _FOLDED_INTO_PRODUCTS and e not in refused]
+    if not products or not candidates:
+        return {}
+    users: dict[Var, list[JaxprEqn]] = defaultdict(list)
+    for eqn in eqns:
+        for var in variables(eqn.invars):
+            users[var].append(eqn)
+
+    feeding = set(products)
+    for eqn in reversed(candidates):
+        if eqn.outvars[0] not in results and feeding.issuperset(users[eqn.outvars[0]]):
+            feeding.add(eqn)
+    following, made = set(), {eqn.outvars[0] for eqn in products}
+    for eqn in candidates:
+        operand = eqn.invars[0]
+        if isinstance(operand, Var) and operand in made and len(users[operand]) == 1 and _is_absorbed(eqn):
+            following.add(eqn)
+            made.add(eqn.outvars[0])
+    reason = "XLA folds it into the matrix product or convolution beside it"
+    return {eqn: Refusal(eqn, reason) for eqn in (feeding - products) | following}
+
+
+def _is_absorbed(eqn: JaxprEqn) -> bool:
+    """A product can swap its operands, but any other order of its result costs XLA a copy, and us nothing."""
+    order = tuple(eqn.params.get("permutation", ()))
+    return order[:-2] == tuple(range(len(order) - 2))
+
+
+def _folded_constants(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal]) -> dict[JaxprEqn, Refusal]:
+    """Work on large constants alone, which XLA does once, when it compiles."""
+    folded, constants = {}, set()
+    for eqn in eqns:
+        operands = variables(eqn.invars)
+        if eqn.primitive is constant_p:
+            constants.update(eqn.outvars if _is_large(eqn) else ())
+        elif operands and constants.issuperset(operands) and eqn not in refused:
+            grows = max(map(elements, eqn.outvars)) > max(map(elements, operands))
+            if not grows and catalogue.kind(eqn) != "loop":
+                constants.update(eqn.outvars)
+                folded[eqn] = Refusal(eqn, "it depends on constants alone, which XLA folds")
+    return folded

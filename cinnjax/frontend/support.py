@@ -1,0 +1,157 @@
+"""Decides whether an equation can run in our kernels, and says why not."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+
+from cinnjax.frontend import catalogue, compat, jaxprs, limits, stablehlo
+from cinnjax.frontend.jaxprs import shape
+from cinnjax.frontend.primitives import constant_p
+from cinnjax.ir.dtypes import ELEMENT_TYPES
+from cinnjax.options import Options
+
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+
+_DTYPES = frozenset(dtype.numpy for dtype in ELEMENT_TYPES)
+_ShapeRule = Callable[[JaxprEqn], str | None]
+_SHAPE_RULES: dict[str, _ShapeRule] = {}
+
+
+def obstacle(eqn: JaxprEqn, options: Options) -> tuple[JaxprEqn, str] | None:
+    """What keeps `eqn` with XLA, if anything: `eqn` itself or an equation in its bodies, and the reason."""
+    # Bodies come first, as a loop has the effects of what it holds, and the user can act only on the latter.
+    if eqn.primitive.name in jaxprs.CONTROL_FLOW:
+        for _, body in jaxprs.bodies(eqn):
+            for inner in body.eqns:
+                if found := obstacle(inner, options):
+                    return found
+    why = _reason(eqn, options)
+    return None if why is None else (eqn, why)
+
+
+def _reason(eqn: JaxprEqn, options: Options) -> str | None:
+    name = eqn.primitive.name
+    if eqn.primitive is not constant_p:
+        if name in options.deny:
+            return "denied by the deny option"
+        if options.allow is not None and name not in options.allow:
+            return "not listed in the allow option"
+    if name in catalogue.REFUSED:
+        return catalogue.REFUSED[name]
+    if eqn.effects:
+        return "it has side effects, or communicates between devices"
+    if compat.is_placed(eqn):
+        return "it carries compute_on or XLA metadata"
+    for atom in (*eqn.invars, *eqn.outvars):
+        if why := _type_reason(atom.aval):
+            return why
+    if eqn.params.get("accuracy") is not None:
+        return "it asks XLA for a given accuracy"
+    if name not in catalogue.SUPPORTED or not (eqn.primitive is constant_p or _is_well_known(eqn.primitive)):
+        return _reason_from_lowering(eqn)
+    return _SHAPE_RULES[name](eqn) if name in _SHAPE_RULES else None
+
+
+@functools.cache
+def _is_well_known(primitive: Any) -> bool:
+    """Another library may give its primitive the name of one of JAX's."""
+    return compat.primitive_named(primitive.name) is primitive
+
+
+@functools.lru_cache(maxsize=4096)
+def _type_reason(aval: compat.Aval) -> str | None:
+    if not compat.is_array(aval):
+        return f"{aval.str_short()} is not a dense array in device memory"
+    if not all(isinstance(extent, int) for extent in aval.shape):
+        return "its shape is symbolic"
+    if aval.dtype not in _DTYPES and not compat.is_threefry_key(aval.dtype):
+        return f"the type {'float0' if aval.dtype == jax.dtypes.float0 else aval.dtype} is not supported"
+    return None
+
+
+def _reason_from_lowering(eqn: JaxprEqn) -> str | None:
+    operands, results = (tuple(v.aval for v in atoms) for atoms in (eqn.invars, eqn.outvars))
+    return _judge(eqn.primitive, operands, results, tuple(sorted(eqn.params.items())), eqn.ctx)
+
+
+@functools.lru_cache(maxsize=1024)
+def _judge(primitive: Any, operands: Any, results: Any, params: Any, context: Any) -> str | None:
+    from cinnjax import importer
+
+    invars, outvars = [Var(aval) for aval in operands], [Var(aval) for aval in results]
+    eqn = compat.new_equation(None, primitive, invars, outvars, **dict(params)).replace(ctx=context)
+    try:
+        module = stablehlo.module(compat.new_jaxpr(invars, outvars, [eqn]))
+    except Exception as error:
+        # It may need a mesh or another platform. If it is simply broken, JAX will say so when it lowers it.
+        return f"it cannot be lowered on its own ({type(error).__name__})"
+    return importer.unsupported(module) or stablehlo.heavy_operation(module)
+
+
+def _shape_rule(*names: str) -> Callable[[_ShapeRule], _ShapeRule]:
+    def register(rule: _ShapeRule) -> _ShapeRule:
+        _SHAPE_RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+@_shape_rule("dot_general")
+def _product(eqn: JaxprEqn) -> str | None:
+    if isinstance(eqn.params["precision"], jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return "a matrix product with a chosen algorithm"
+    contracted, batch = eqn.params["dimension_numbers"]
+    m, n = (
+        math.prod(extent for axis, extent in enumerate(shape(operand)) if axis not in (*summed, *batched))
+        for operand, summed, batched in zip(eqn.invars, contracted, batch, strict=True)
+    )
+    k = math.prod(shape(eqn.invars[0])[axis] for axis in contracted[0])
+    thin = min(m, n) <= limits.THIN_PRODUCT_WIDTH or k <= limits.THIN_PRODUCT_DEPTH
+    if thin or m * k * n <= limits.SMALL_PRODUCT_MULTIPLIES:
+        return None
+    return f"a large matrix product ({m} x {k} by {k} x {n})"
+
+
+@_shape_rule("conv_general_dilated")
+def _convolution(eqn: JaxprEqn) -> str | None:
+    filters, channels, *window = (
+        shape(eqn.invars[1])[axis] for axis in eqn.params["dimension_numbers"].rhs_spec
+    )
+    taps = channels * math.prod(window)
+    depthwise = (
+        channels == 1 and filters == eqn.params["feature_group_count"] and taps <= limits.DEPTHWISE_TAPS
+    )
+    # The gradient of a depthwise filter has the whole image as its window, and the filter's taps as its outputs.
+    outputs = jaxprs.elements(eqn.outvars[0])
+    depthwise |= 1 < filters == eqn.params["batch_group_count"] and outputs <= filters * limits.DEPTHWISE_TAPS
+    if depthwise or taps <= limits.FEW_TAPS or taps * outputs <= limits.SMALL_CONVOLUTION_MULTIPLIES:
+        return None
+    return f"a large convolution ({taps} taps for each output)"
+
+
+@_shape_rule("sort", "top_k")
+def _sort(eqn: JaxprEqn) -> str | None:
+    length = shape(eqn.invars[0])[eqn.params.get("dimension", eqn.params.get("axis", -1))]
+    if length <= limits.SORT_LENGTH:
+        return None
+    return f"a sort along a long axis ({length} elements; the limit is {limits.SORT_LENGTH})"
+
+
+@_shape_rule("cholesky", "lu", "triangular_solve", "lu_pivots_to_permutation")
+def _matrix(eqn: JaxprEqn) -> str | None:
+    side = eqn.params.get("permutation_size") or max(shape(eqn.invars[0])[-2:], default=0)
+    if side <= limits.MATRIX_SIDE:
+        return None
+    return f"a library call (a matrix of side {side}; the limit is {limits.MATRIX_SIDE})"
+
+
+@_shape_rule("scatter")
+def _scatter(eqn: JaxprEqn) -> str | None:
+    """`x.at[i].apply(f)` holds a function of the user's."""
+    return None if eqn.params["update_jaxpr"] is None else _reason_from_lowering(eqn)
