@@ -1,0 +1,1 @@
+"""Times `cinnjax.fuse` beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,57 @@
+"""The benchmark programs are right on our kernels, and the command that times them notices a wrong one."""
+
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import cinnjax
+from benchmarks import measure, programs
+from benchmarks.__main__ import main
+from tests.support import run_natively
+
+
+@pytest.mark.parametrize("name", programs.names())
+def test_program_agrees_with_jit(name):
+    with programs.built(name, size=0.05) as (fn, args):
+        assert measure.agree(run_natively(fn, *args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [np.float32([1, 2.01, np.inf]), np.float32([1, np.nan, np.inf]), np.float32([1, 2, 3]), [1, 2, np.inf]],
+    ids=["value", "nan", "finite", "dtype"],
+)
+def test_a_wrong_result_does_not_agree(wrong):
+    right = np.float32([1, 2, np.inf])
+
+    assert measure.agree(right, right)
+    assert not measure.agree(np.asarray(wrong), right)
+
+
+def test_the_command_prints_and_saves_the_table(tmp_path, capsys):
+    table = tmp_path / "table.md"
+
+    assert main(["rows/softmax", "--size", "0.2", "--no-torch", "--markdown", str(table)]) == 0
+    assert "Wrong results: 0 of 1" in capsys.readouterr().out
+    assert "| rows/softmax |" in table.read_text()
+
+
+def test_the_command_shows_a_wrong_result_and_fails(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    chart = tmp_path / "chart.svg"
+
+    with mock.patch.object(cinnjax, "fuse", lambda fn: jax.jit(lambda *args: fn(*args) * 1.01)):
+        assert main(["rows/softmax", "--size", "0.01", "--no-torch", "--chart", str(chart)]) == 1
+
+    assert "WRONG" in capsys.readouterr().out
+    assert "WRONG" in chart.read_text()
+
+
+@pytest.mark.parametrize("arguments, cause", [(["sofmax"], "'sofmax'"), (["--size", "0"], "--size must")])
+def test_bad_arguments_are_named(arguments, cause, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+
+    assert cause in capsys.readouterr().err
