@@ -20,6 +20,13 @@ from cinnjax.runtime import machine
 ROOT = Path(__file__).parents[1]
 VECTOR_BITS = (128, 256, 512)
 
+f32, f64, i32, bf16 = np.float32, np.float64, np.int32, jnp.bfloat16
+NAN, INF = float("nan"), float("inf")
+IMIN, IMAX = -(2**31), 2**31 - 1
+SPECIAL = f32([NAN, INF, -INF, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5])
+# Indices for an axis of 7.
+WILD = i32([0, 6, 7, 8, -1, -7, -8, 1000, IMAX, IMIN])
+
 
 # Hosts
 
@@ -60,9 +67,24 @@ def left_to_xla(lowered):
 def run_natively(fn, *args, whole=False, **options):
     """`fn(*args)` on our kernels. With `whole`, nothing at all may be left to XLA."""
     lowered = lower_natively(fn, *args, **options)
-    assert "custom_call @cinnjax" in lowered.as_text(), "no kernel of ours ran"
+    _assert_has_kernel(lowered)
     assert not (whole and left_to_xla(lowered)), f"left to XLA: {sorted(left_to_xla(lowered))}"
     return lowered.compile()(*args)
+
+
+def native(fn):
+    """`fn` on our kernels. Unlike a bare `fuse`, a call fails if none of them would run."""
+    fused = cinnjax.fuse(fn, backend="native")
+
+    def call(*args):
+        _assert_has_kernel(fused.lower(*args))
+        return fused(*args)
+
+    return call
+
+
+def _assert_has_kernel(lowered):
+    assert "custom_call @cinnjax" in lowered.as_text(), "no kernel of ours would run"
 
 
 # Data and comparisons
@@ -113,6 +135,17 @@ def assert_same(got, want):
 def assert_close(got, want, rtol=2e-6, atol=0.0):
     for actual, expected, where in _paired_leaves(got, want):
         np.testing.assert_allclose(_widened(actual), _widened(expected), rtol, atol, err_msg=where)
+
+
+def assert_like_eager(fn, *args):
+    assert_same(native(fn)(*args), fn(*jax.tree.map(jnp.asarray, args)))
+
+
+def assert_like_numpy(fn, *args, compare=assert_equal, **tolerance):
+    """`fn(xp, *args)` on our kernels with xp=jnp, against xp=np on float64 copies."""
+    with np.errstate(all="ignore"):
+        want = fn(np, *(arg.astype(f64) if arg.dtype == f32 else arg for arg in args))
+    compare(native(lambda *args: fn(jnp, *args))(*args), want, **tolerance)
 
 
 # Other processes
