@@ -27,7 +27,9 @@ import numpy as np
 
 from cinnjax.ir.dtypes import BOOL, INDEX, UNSIGNED, DType
 
-ELEMENTARY = frozenset("exp expm1 log log1p sin cos tan tanh erf pow atan2 cbrt rsqrt logistic".split())
+ELEMENTARY = frozenset(
+    "exp exp2 expm1 log log1p sin cos tan asin acos atan2 tanh erf erfc pow cbrt rsqrt logistic".split()
+)
 
 _NO_AXES: frozenset[Expr] = frozenset()
 _serials = itertools.count()
