@@ -1,0 +1,144 @@
+"""Builds the graph. Equal nodes are made once, and each goes in the outermost scope that has its operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cinnjax.importer.reader import Op, Region, Value
+from cinnjax.ir.buffers import Buffer, loads
+from cinnjax.ir.dtypes import INDEX, DType
+from cinnjax.ir.expr import Expr, const
+from cinnjax.ir.graph import Compute, Node, Scope, position
+from cinnjax.ir.index import ZERO, Shape, ravel, unravel
+from cinnjax.ir.rewrite import substitute
+
+Indices = tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A buffer seen with a shape. `node` made it."""
+
+    buffer: Buffer
+    shape: Shape
+    node: Node | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def size(self) -> int:
+        return self.buffer.size
+
+    def reshape(self, shape: Sequence[int]) -> Tensor:
+        return Tensor(self.buffer, tuple(shape), self.node)
+
+    def flat(self, offset: Expr) -> Expr:
+        """Constants, counts and broadcast scalars are given outright, so that their users can fold them."""
+        if not isinstance(self.node, Compute):
+            return self.buffer[offset]
+        body = self.node.body
+        if body.op == "const" or (body.op == "load" and body.attr.size == 1):
+            return body
+        if body.op == "convert" and body.args[0].dtype is INDEX and not loads([body]):
+            return substitute({position(self.size): offset})(body) if self.size > 1 else body
+        return self.buffer[offset]
+
+    def __getitem__(self, at: Sequence[Expr]) -> Expr:
+        return self.flat(ravel(at, self.shape))
+
+    @property
+    def scalar(self) -> Expr:
+        return self.flat(ZERO)
+
+
+Rule = Callable[..., Tensor | Sequence[Tensor]]
+"""Takes the builder, the operation and its operands."""
+
+RULES: dict[str, Rule] = {}
+
+
+def imports(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+class Builder:
+    """`floor` is the innermost arm of a branch: what is computed there must not move out and always run."""
+
+    def __init__(self) -> None:
+        self.scope = self.floor = Scope()
+        self.nodes: list[Node] = []
+        self.homes: dict[Buffer | Expr, Scope] = {}
+        self.tensors: dict[Value, Tensor] = {}
+        self._made: dict[Hashable, Node] = {}
+
+    def run(self, region: Region, arguments: Sequence[Tensor]) -> list[Tensor]:
+        self.tensors.update(zip(region.params, arguments, strict=True))
+        for op in region.ops:
+            self.tensors.update(zip(op.results, self._import(op), strict=True))
+        return [self.tensors[value] for value in region.yields]
+
+    def _import(self, op: Op) -> Sequence[Tensor]:
+        if all(0 in result.shape for result in op.results):
+            return [Tensor(Buffer(result.dtype, 0), result.shape) for result in op.results]
+        results = RULES[op.name](self, op, *[self.tensors[operand] for operand in op.operands])
+        return [results] if isinstance(results, Tensor) else results
+
+    def home(self, exprs: Sequence[Expr], buffers: Iterable[Buffer | None] = ()) -> Scope:
+        scope = self.floor
+        if self.scope is not scope:
+            axes = [axis for expr in exprs for axis in expr.axes]
+            for thing in (*[load.attr for load in loads(exprs)], *axes, *buffers):
+                if thing in self.homes and self.homes[thing].depth > scope.depth:
+                    scope = self.homes[thing]
+        return scope
+
+    def add(
+        self, kind: Callable[..., Node], scope: Scope, dtypes: Sequence[DType], shape: Shape, *fields: Any
+    ) -> list[Tensor]:
+        """The results of a node whose other `fields` are given, or of an equal one."""
+        size = math.prod(shape)
+        key = (kind, scope, size, *(fields[1:] if kind is Compute else fields))
+        if key not in self._made:
+            self._made[key] = kind(tuple(Buffer(dtype, size) for dtype in dtypes), scope, *fields)
+            self.record(self._made[key])
+        return [Tensor(result, shape, self._made[key]) for result in self._made[key].results]
+
+    def record(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.homes.update(dict.fromkeys(node.results, node.scope))
+
+    def define(self, shape: Shape, body: Expr, pieced: bool = False) -> Tensor:
+        """The array whose element at `position` is `body`."""
+        return self.add(Compute, self.home([body]), [body.dtype], shape, shape, body, pieced)[0]
+
+    def compute(self, shape: Sequence[int], element: Callable[[Indices], Expr], pieced: bool = False) -> Tensor:
+        return self.define(tuple(shape), element(unravel(position(math.prod(shape)), shape)), pieced)
+
+    def view(self, x: Tensor, shape: Sequence[int], source: Callable[[Indices], Sequence[Expr]]) -> Tensor:
+        at = position(math.prod(shape))
+        offset = ravel(source(unravel(at, shape)), x.shape)
+        if offset is at and math.prod(shape) == x.size:
+            return x.reshape(shape)
+        return self.define(tuple(shape), x.flat(offset))
+
+    def map(self, function: Callable[..., Expr], *operands: Tensor) -> Tensor:
+        """Scalar operands are broadcast."""
+        widest = max(operands, key=lambda x: len(x.shape))
+        elements = [x.flat(position(x.size)) for x in operands]
+        body = function(*elements)
+        for x, element in zip(operands, elements, strict=True):
+            if body is element and x.size == widest.size:
+                return x.reshape(widest.shape)
+        return self.define(widest.shape, body)
+
+    def full(self, shape: Sequence[int], value: float, dtype: DType) -> Tensor:
+        return self.define(tuple(shape), const(value, dtype))

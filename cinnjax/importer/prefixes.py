@@ -1,0 +1,55 @@
+"""Cumulative operations. A long one is cut into blocks, so that it has independent work and does not drift."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from cinnjax.importer.builder import Builder, Indices, Tensor
+from cinnjax.ir.combiners import Combiner
+from cinnjax.ir.expr import Expr, const, select
+from cinnjax.ir.graph import Prefix, coordinates, only_axes
+from cinnjax.ir.index import clamp, ravel
+from cinnjax.ir.rewrite import call
+
+# Blocks cost a second pass. They are used from the first length if there are few rows, and always from the second.
+_LONG, _VERY_LONG = 2048, 8192
+_FEW_ROWS = 8
+_BLOCK = 256
+
+
+def prefix(b: Builder, arrays: Sequence[Tensor], d: int, inits: Sequence[Expr], combiner: Combiner) -> list[Tensor]:
+    shape = arrays[0].shape
+    if shape[d] >= (_LONG if arrays[0].size < _FEW_ROWS * shape[d] else _VERY_LONG):
+        return _in_blocks(b, arrays, d, inits, combiner)
+    at = coordinates(shape)
+    values = tuple(x[at] for x in arrays)
+    fields = only_axes(at), at[d], ravel(at, shape), tuple(inits), values, combiner
+    return b.add(Prefix, b.home([*inits, *values]), [init.dtype for init in inits], shape, *fields)
+
+
+def _in_blocks(b: Builder, arrays: Sequence[Tensor], d: int, inits: Sequence[Expr], combiner: Combiner) -> list[Tensor]:
+    """Each block's own prefix, combined with the total of the blocks before it."""
+    shape = arrays[0].shape
+    before, length, after = math.prod(shape[:d]), shape[d], math.prod(shape[d + 1 :])
+    count = math.ceil(length / _BLOCK)
+
+    def cut(at: Indices) -> list[Expr]:  # what fills the last block is never used
+        return [at[0], clamp(at[1] * _BLOCK + at[2], 0, length - 1), at[3]]
+
+    blocks = [b.view(x.reshape((before, length, after)), (before, count, _BLOCK, after), cut) for x in arrays]
+    local = prefix(b, blocks, 2, inits, combiner)
+    ends = [b.view(x, (before, count, after), lambda at: [*at[:2], const(_BLOCK - 1), at[2]]) for x in local]
+    totals = prefix(b, ends, 1, inits, combiner)
+
+    def joined(at: Indices) -> tuple[Expr, ...]:
+        previous = at[0], clamp(at[1] - 1, 0, count - 1), at[3]
+        carried = [select(at[1] < 1, init, x[previous]) for x, init in zip(totals, inits, strict=True)]
+        return call(combiner.step, (*carried, *[x[at] for x in local]))
+
+    results = []
+    for n, x in enumerate(local):
+        whole = b.compute(x.shape, lambda at, n=n: joined(at)[n])  # type: ignore[misc]
+        padded = whole.reshape((before, count * _BLOCK, after))
+        results.append(b.view(padded, (before, length, after), lambda at: at).reshape(shape))
+    return results

@@ -1,0 +1,104 @@
+"""Reductions over axes, and matrix products."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from jaxlib.mlir.dialects import stablehlo
+
+from cinnjax.importer.builder import Builder, Indices, Tensor, imports
+from cinnjax.importer.combining import accumulator_type, recognise
+from cinnjax.importer.maps import cast
+from cinnjax.importer.reader import Op
+from cinnjax.ir.combiners import Combiner, sum_of_products
+from cinnjax.ir.expr import Expr, const, convert
+from cinnjax.ir.graph import Reduce, coordinates, only_axes, position
+from cinnjax.ir.index import ZERO, Shape, ravel, unravel
+from cinnjax.ir.rewrite import call
+
+# A reduction of so few items is written out as a map. That saves a stage, but copies its producers' code.
+FEW_ITEMS = 4
+
+
+def reduce(
+    b: Builder,
+    shape: Shape,
+    extents: Sequence[int],
+    item: Callable[[Indices, Indices], Sequence[Expr]],
+    inits: Sequence[Expr],
+    combiner: Combiner,
+    few: int = FEW_ITEMS,
+) -> list[Tensor]:
+    """Each element folds `item(its indices, taps)` for all taps within `extents`."""
+    if math.prod(extents) <= few:
+        at, totals = unravel(position(math.prod(shape)), shape), tuple(inits)
+        for taps in itertools.product(*map(range, extents)):
+            totals = call(combiner.step, (*totals, *item(at, tuple(map(const, taps)))))
+        return [b.define(shape, total) for total in totals]
+    axes = coordinates((*shape, *extents))
+    at, along = axes[: len(shape)], axes[len(shape) :]
+    values = tuple(item(at, along))
+    fields = only_axes(axes), only_axes(along), ravel(at, shape), tuple(inits), values, combiner
+    return b.add(Reduce, b.home([*inits, *values]), [init.dtype for init in inits], shape, *fields)
+
+
+def accumulating(
+    b: Builder, combiner: Combiner, operands: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Expr]]:
+    """A reduction's operands, which are its arrays and then their initial values, in the combiner's types."""
+    count = len(operands) // 2
+    dtypes = [result.dtype for result in combiner.step.results]
+    arrays = [cast(b, x, dtype) for x, dtype in zip(operands[:count], dtypes, strict=True)]
+    return arrays, [convert(x.scalar, dtype) for x, dtype in zip(operands[count:], dtypes, strict=True)]
+
+
+def finished(b: Builder, op: Op, totals: Sequence[Tensor]) -> list[Tensor]:
+    return [cast(b, total, result.dtype) for total, result in zip(totals, op.results, strict=True)]
+
+
+def _interleave(rank: int, *parts: tuple[Sequence[int], Sequence[Expr]]) -> list[Expr]:
+    """Indices that are given as dimensions with their values, in the order of the dimensions."""
+    found = [ZERO] * rank
+    for dimensions, values in parts:
+        for d, value in zip(dimensions, values, strict=True):
+            found[d] = value
+    return found
+
+
+@imports("reduce")
+def _reduce(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
+    shape, reduced = operands[0].shape, sorted(op.integers("dimensions"))
+    kept = [d for d in range(len(shape)) if d not in reduced]
+    iota = op.operands[1].source
+    counting = iota is not None and iota.name == "iota" and reduced == [iota.integer("iota_dimension")]
+    counting = counting and operands[1].dtype.is_integer and shape[reduced[0]] <= operands[1].dtype.limits[1]
+    combiner = recognise(op.regions[0], [x.scalar for x in operands[len(op.results) :]], counting)
+    arrays, inits = accumulating(b, combiner, operands)
+
+    def item(at: Indices, taps: Indices) -> list[Expr]:
+        return [x[_interleave(len(shape), (kept, at), (reduced, taps))] for x in arrays]
+
+    return finished(b, op, reduce(b, op.shape, [shape[d] for d in reduced], item, inits, combiner))
+
+
+@imports("dot_general")
+def _dot(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
+    numbers, dtype = stablehlo.DotDimensionNumbers(op["dot_dimension_numbers"]), accumulator_type(op.dtype)
+    sides = [
+        (cast(b, lhs, dtype), numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions),
+        (cast(b, rhs, dtype), numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions),
+    ]
+
+    def item(at: Indices, taps: Indices) -> list[Expr]:
+        factors, start = [], len(numbers.lhs_batching_dimensions)
+        for x, batch, contracted in sides:
+            free = [d for d in range(len(x.shape)) if d not in (*batch, *contracted)]
+            parts = (batch, at[: len(batch)]), (free, at[start : start + len(free)]), (contracted, taps)
+            factors.append(x[_interleave(len(x.shape), *parts)])
+            start += len(free)
+        return factors
+
+    extents = [lhs.shape[d] for d in numbers.lhs_contracting_dimensions]
+    return finished(b, op, reduce(b, op.shape, extents, item, [const(0, dtype)], sum_of_products(dtype)))

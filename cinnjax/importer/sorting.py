@@ -1,0 +1,71 @@
+"""Sorting along a short axis: each element counts those that go before it, and moves to that rank.
+
+That is quadratic work, but has no branch and runs in full vectors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from cinnjax.importer.builder import Builder, Indices, Tensor, imports
+from cinnjax.importer.reader import Op
+from cinnjax.importer.reductions import reduce
+from cinnjax.importer.scalars import as_function, total_order
+from cinnjax.importer.updates import update
+from cinnjax.ir import combiners
+from cinnjax.ir.dtypes import I32
+from cinnjax.ir.expr import Expr, Function, const, convert, select, walk
+from cinnjax.ir.graph import coordinates
+from cinnjax.ir.index import Shape, clamp, from_integer, ravel
+from cinnjax.ir.rewrite import rewriter
+
+_Before = Callable[[Sequence[Expr], Sequence[Expr]], Expr]
+
+
+def _arrange(b: Builder, arrays: Sequence[Tensor], d: int, before: _Before, shape: Shape) -> list[Tensor]:
+    """The first elements of each array in stable order, as many as fit in `shape`."""
+
+    def precedes(at: Indices, other: Indices) -> list[Expr]:
+        there = (*at[:d], other[0], *at[d + 1 :])
+        return [convert(select(other[0] < at[d], ~before(at, there), before(there, at)), I32)]
+
+    whole = arrays[0].shape
+    (ranks,) = reduce(b, whole, [whole[d]], precedes, [const(0, I32)], combiners.simple("add", I32))
+    at = coordinates(whole)
+    rank = from_integer(ranks[at])
+    offset = ravel((*at[:d], clamp(rank, 0, shape[d] - 1), *at[d + 1 :]), shape)
+    guard = (rank if shape != whole else const(0)) < shape[d]
+    # A comparator that is not a strict order may leave ranks unused, so the result starts as zeros.
+    return [update(b, b.full(shape, 0, x.dtype).buffer, shape, at, offset, x[at], [at[d]], guard) for x in arrays]
+
+
+def _keyed(b: Builder, comparator: Function, arrays: Sequence[Tensor]) -> _Before:
+    """What the comparator computes from one side alone becomes an array, so it is not computed for each pair."""
+    sides: dict[Expr, set[int]] = {}
+    for node in walk(comparator.results):
+        sides[node] = {node.attr % 2} if node.op == "param" else set().union(*[sides[arg] for arg in node.args])
+    keys = {}
+    for part in [arg for node, used in sides.items() if len(used) == 2 for arg in node.args] + [*comparator.results]:
+        if len(sides[part]) == 1:
+
+            def key(*elements: Expr, part: Expr = part) -> Expr:
+                return rewriter(done={p: elements[p.attr // 2] for p in comparator.params})(part)
+
+            keys[part] = b.map(key, *arrays)
+
+    def before(*both: Sequence[Expr]) -> Expr:
+        return rewriter(done={part: x[both[min(sides[part])]] for part, x in keys.items()})(comparator.results[0])
+
+    return before
+
+
+@imports("sort")
+def _sort(b: Builder, op: Op, *arrays: Tensor) -> list[Tensor]:
+    before = _keyed(b, as_function(op.regions[0], "before"), arrays)
+    return _arrange(b, arrays, op.integer("dimension") % len(op.shape), before, op.shape)
+
+
+@imports("chlo.top_k")
+def _top_k(b: Builder, op: Op, x: Tensor) -> list[Tensor]:
+    keys, positions = b.map(total_order, x), b.compute(x.shape, lambda at: convert(at[-1], I32))
+    return _arrange(b, [x, positions], len(x.shape) - 1, lambda one, other: keys[one] > keys[other], op.shape)

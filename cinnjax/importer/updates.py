@@ -1,0 +1,113 @@
+"""Operations that change part of an array: dynamic updates and scatters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jaxlib.mlir.dialects import stablehlo
+
+from cinnjax.errors import Declined
+from cinnjax.importer.builder import Builder, Tensor, imports
+from cinnjax.importer.combining import accumulator_type, recognise, simple_op
+from cinnjax.importer.maps import cast
+from cinnjax.importer.reader import Op
+from cinnjax.importer.scalars import as_function
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.combiners import Combiner
+from cinnjax.ir.expr import Expr, const, select
+from cinnjax.ir.folding import TRUE
+from cinnjax.ir.graph import Compute, Update, coordinates, only_axes, position
+from cinnjax.ir.index import ZERO, Shape, clamp, from_integer, ravel, within
+from cinnjax.ir.rewrite import substitute
+
+
+def update(
+    b: Builder,
+    base: Buffer | None,
+    shape: Shape,
+    axes: Sequence[Expr],
+    offset: Expr,
+    value: Expr,
+    clashing: Sequence[Expr] = (),
+    guard: Expr = TRUE,
+    combiner: Combiner | None = None,
+) -> Tensor:
+    fields = shape, base, only_axes(axes), only_axes(clashing), offset, value, guard, combiner
+    return b.add(Update, b.home([offset, value, guard], [base]), [value.dtype], shape, *fields)[0]
+
+
+def place(b: Builder, base: Tensor | None, shape: Shape, block: Tensor, corner: Sequence[Expr]) -> Tensor:
+    at = coordinates(block.shape)
+    offset = ravel([start + i for start, i in zip(corner, at, strict=True)], shape)
+    return update(b, base.buffer if base else None, shape, at, offset, block[at])
+
+
+@imports("dynamic_update_slice")
+def _dynamic_update(b: Builder, op: Op, x: Tensor, block: Tensor, *starts: Tensor) -> Tensor:
+    if block.size in (0, x.size):
+        return block if block.size else x
+    corner = [clamp(from_integer(s.scalar), 0, x.shape[d] - block.shape[d]) for d, s in enumerate(starts)]
+    return place(b, x, x.shape, block, corner)
+
+
+def start_index(indices: Tensor, batch: Sequence[Expr], vector_dim: int, component: int) -> Expr:
+    if vector_dim == len(indices.shape):
+        return from_integer(indices[batch])
+    return from_integer(indices[(*batch[:vector_dim], const(component), *batch[vector_dim:])])
+
+
+@imports("scatter")
+def _scatter(b: Builder, op: Op, *operands: Tensor) -> Tensor:
+    """A window that does not lie wholly inside the array is dropped, as XLA drops it."""
+    if len(operands) != 3:
+        raise Declined("a scatter into several arrays at once is not supported")
+    x, indices, values = operands
+    if not values.size:
+        return x
+    numbers, region = stablehlo.ScatterDimensionNumbers(op["scatter_dimension_numbers"]), op.regions[0]
+    at = coordinates(values.shape)
+    batch = [i for d, i in enumerate(at) if d not in numbers.update_window_dims]
+    dropped = (*numbers.inserted_window_dims, *numbers.input_batching_dims)
+    kept = [d for d in range(len(x.shape)) if d not in dropped]
+    target = [ZERO] * len(x.shape)
+    for d, window in zip(kept, numbers.update_window_dims, strict=True):
+        target[d] = at[window]
+    for d, paired in zip(numbers.input_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
+        target[d] = batch[paired - (paired > numbers.index_vector_dim)]
+
+    clashing = [i for i in only_axes(batch) if i not in target]
+    overlapping, guard = [], TRUE
+    for component, d in enumerate(numbers.scattered_dims_to_operand_dims):
+        start, last = start_index(indices, batch, numbers.index_vector_dim, component), x.shape[d] - target[d].extent
+        overlapping += [target[d]] if clashing and last else []
+        guard &= within(start, 0, last)
+        target[d] += clamp(start, 0, last)
+
+    combiner = None
+    if region.yields[0] is not region.params[1]:
+        # Only a simple combiner runs in float32, and it need not where each element is touched once.
+        dtype = accumulator_type(x.dtype) if clashing and simple_op(region) else x.dtype
+        x, values = cast(b, x, dtype), cast(b, values, dtype)
+        combiner = Combiner("combine", as_function(region, "combine")) if dtype.is_narrow else recognise(region)
+    offset = ravel(target, x.shape)
+    result = update(b, x.buffer, x.shape, at, offset, values[at], clashing + overlapping, guard, combiner)
+    return cast(b, result, op.dtype)
+
+
+@imports("select")
+def _select(b: Builder, op: Op, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    """A choice between an array and its update is a guarded update, which can be done in place.
+
+    `vmap` makes such a choice of every carry of a `while` and of every result of a `cond`.
+    """
+    for changed, same, wanted in ((yes, no, True), (no, yes, False)):
+        node = changed.node
+        if isinstance(node, Update) and node.base is same.buffer:
+            chosen = condition.scalar if condition.size == 1 else condition.flat(node.offset)
+            if isinstance(condition.node, Compute) and condition.node.body.op == "load" and condition.size > 1:
+                chosen = substitute({position(condition.size): node.offset})(condition.node.body)
+            guard = node.guard & (chosen if wanted else ~chosen)
+            return update(
+                b, node.base, op.shape, node.axes, node.offset, node.value, node.clashing, guard, node.combiner
+            )
+    return b.map(select, condition, yes, no)

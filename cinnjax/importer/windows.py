@@ -1,0 +1,151 @@
+"""Sliding windows: pooling, its gradient, and convolutions. Each is a reduction over taps of a padded view."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxlib.mlir.dialects import stablehlo
+
+from cinnjax.importer.builder import Builder, Indices, Tensor, imports
+from cinnjax.importer.combining import accumulator_type, recognise
+from cinnjax.importer.maps import cast
+from cinnjax.importer.prefixes import prefix
+from cinnjax.importer.reader import Op
+from cinnjax.importer.reductions import accumulating, finished, reduce
+from cinnjax.importer.scalars import as_function
+from cinnjax.importer.views import pad, reverse
+from cinnjax.ir import combiners
+from cinnjax.ir.dtypes import BOOL, I32
+from cinnjax.ir.expr import Expr, apply, const, convert, select
+from cinnjax.ir.folding import TRUE
+from cinnjax.ir.index import ZERO, Shape, clamp, ravel, within
+from cinnjax.ir.rewrite import call
+
+# A window of so few taps is written out as a map.
+_FEW_TAPS = 9
+
+
+@dataclass(frozen=True, slots=True)
+class _Window:
+    """For each dimension. `spreads` space out the operand's elements, and `dilations` the window's taps."""
+
+    sizes: Shape
+    strides: Shape
+    lows: Shape
+    spreads: Shape
+    dilations: Shape
+
+    def source(self, at: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+        """Where a tap falls in the padded operand."""
+        return [i * s + tap * d for i, s, tap, d in zip(at, self.strides, taps, self.dilations, strict=True)]
+
+    def padded(self, b: Builder, x: Tensor, fill: Expr, windows: Sequence[int]) -> Tensor:
+        last = self.source([const(n - 1) for n in windows], [const(n - 1) for n in self.sizes])
+        return pad(b, x, fill, tuple(index.attr + 1 for index in last), self.lows, self.spreads)
+
+
+def _window(op: Op, sizes: Shape, spreads: str = "base_dilations", dilations: str = "window_dilations") -> _Window:
+    ones = (1,) * len(sizes)
+    lows = op.integers("padding", (0, 0) * len(sizes))[::2]
+    return _Window(sizes, op.integers("window_strides", ones), lows, op.integers(spreads, ones), op.integers(dilations, ones))
+
+
+@imports("reduce_window")
+def _reduce_window(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
+    window, combiner = _window(op, op.integers("window_dimensions")), recognise(op.regions[0])
+    arrays, inits = accumulating(b, combiner, operands)
+    if (d := _prefix_dimension(window, arrays[0].shape, op.shape)) is not None:
+        # Padding is the initial value again, which changes nothing only if that is an identity.
+        if not combiner.merge or all(i.op == "const" and i.value == e.value for i, e in zip(inits, combiner.identity, strict=True)):
+            flip = () if window.lows[d] else (d,)
+            totals = prefix(b, [reverse(b, x, flip) for x in arrays], d, inits, combiner)
+            return finished(b, op, [reverse(b, total, flip) for total in totals])
+    arrays = [window.padded(b, x, init, op.shape) for x, init in zip(arrays, inits, strict=True)]
+
+    def item(at: Indices, taps: Indices) -> list[Expr]:
+        return [x[window.source(at, taps)] for x in arrays]
+
+    return finished(b, op, reduce(b, op.shape, window.sizes, item, inits, combiner, _FEW_TAPS))
+
+
+def _prefix_dimension(window: _Window, before: Shape, after: Shape) -> int | None:
+    """JAX writes a cumulative operation as a window as long as the axis, padded on one side."""
+    wide = [d for d, size in enumerate(window.sizes) if size > 1]
+    if len(wide) != 1 or before != after or {*window.strides, *window.spreads, *window.dilations} != {1}:
+        return None
+    (d,) = wide
+    others = window.lows[:d] + window.lows[d + 1 :]
+    return d if window.sizes[d] == before[d] and window.lows[d] in (0, before[d] - 1) and not any(others) else None
+
+
+@imports("select_and_scatter")
+def _select_and_scatter(b: Builder, op: Op, x: Tensor, source: Tensor, init: Tensor) -> list[Tensor]:
+    """Each window picks a tap. Each element then gathers from the windows that picked it, so nothing clashes."""
+    if not source.size:
+        return [b.define(op.shape, init.scalar)]
+    window, keeps = _window(op, op.integers("window_dimensions")), as_function(op.regions[0], "keeps")
+
+    def choose(old: Expr, old_tap: Expr, new: Expr, new_tap: Expr, inside: Expr) -> list[Expr]:
+        takes = inside & ((old_tap < 0) | ~call(keeps, (old, new))[0])
+        return [select(takes, new, old), select(takes, new_tap, old_tap)]
+
+    def candidate(at: Indices, taps: Indices) -> list[Expr]:
+        inside, indices = TRUE, []
+        for i, low, extent in zip(window.source(at, taps), window.lows, x.shape, strict=True):
+            inside &= within(i, low, low + extent - 1)
+            indices.append(clamp(i - low, 0, extent - 1))
+        return [x[indices], convert(ravel(taps, window.sizes), I32), inside]
+
+    chooser = combiners.Combiner("choose", combiners.function("choose", [x.dtype, I32] * 2 + [BOOL], choose))
+    nothing = [const(0, x.dtype), const(-1, I32)]
+    picked = reduce(b, source.shape, window.sizes, candidate, nothing, chooser, _FEW_TAPS)[1]
+    combiner = recognise(op.regions[1])
+    (source,), inits = accumulating(b, combiner, [source, init])
+
+    def share(at: Indices, back: Indices) -> list[Expr]:
+        covers, windows, taps = TRUE, [], []
+        for d, stride in enumerate(window.strides):
+            which = (at[d] + window.lows[d]) // stride - back[d]
+            taps.append((at[d] + window.lows[d]) % stride + back[d] * stride)
+            covers &= within(which, 0, source.shape[d] - 1) & (taps[d] < window.sizes[d])
+            windows.append(clamp(which, 0, source.shape[d] - 1))
+        chosen = covers & apply("eq", picked[windows], convert(ravel(taps, window.sizes), I32))
+        return [select(chosen, source[windows], combiner.identity[0] if combiner.merge else inits[0])]
+
+    overlaps = [math.ceil(size / stride) for size, stride in zip(window.sizes, window.strides, strict=True)]
+    return finished(b, op, reduce(b, op.shape, overlaps, share, inits, combiner, _FEW_TAPS))
+
+
+@imports("convolution")
+def _convolution(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
+    if not lhs.size or not rhs.size:
+        return [b.full(op.shape, 0, op.dtype)]
+    n, dtype = stablehlo.ConvDimensionNumbers(op["dimension_numbers"]), accumulator_type(op.dtype)
+
+    def arranged(x: Tensor, order: Sequence[int]) -> Tensor:
+        shape = [x.shape[d] for d in order]
+        return b.view(cast(b, x, dtype), shape, lambda at: [at[order.index(d)] for d in range(len(at))])
+
+    flipped = [d for d, flag in zip(n.kernel_spatial_dimensions, op.integers("window_reversal"), strict=False) if flag]
+    lhs = arranged(lhs, [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions])
+    kernel_order = [n.kernel_output_feature_dimension, n.kernel_input_feature_dimension]
+    rhs = arranged(reverse(b, rhs, tuple(flipped)), kernel_order + n.kernel_spatial_dimensions)
+    spatial = _window(op, rhs.shape[2:], "lhs_dilation", "rhs_dilation")
+    whole = _Window(
+        (1, 1, *spatial.sizes), (1, 1, *spatial.strides), (0, 0, *spatial.lows), (1, 1, *spatial.spreads), (1, 1, *spatial.dilations)
+    )
+    lhs = whole.padded(b, lhs, const(0, dtype), [*lhs.shape[:2], *[op.shape[d] for d in n.output_spatial_dimensions]])
+    features, depth = rhs.shape[:2]
+
+    def item(at: Indices, taps: Indices) -> list[Expr]:
+        feature = at[n.output_feature_dimension]
+        feature_group = feature // (features // op.integer("feature_group_count"))
+        batch_group = feature // (features // op.integer("batch_group_count"))
+        batch = batch_group * op.shape[n.output_batch_dimension] + at[n.output_batch_dimension]
+        corner = [batch, feature_group * depth + taps[-1], *[at[d] for d in n.output_spatial_dimensions]]
+        return [lhs[whole.source(corner, [ZERO, ZERO, *taps[:-1]])], rhs[(feature, taps[-1], *taps[:-1])]]
+
+    combiner = combiners.sum_of_products(dtype)
+    return finished(b, op, reduce(b, op.shape, (*spatial.sizes, depth), item, [const(0, dtype)], combiner, _FEW_TAPS))

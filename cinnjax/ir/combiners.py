@@ -1,0 +1,81 @@
+"""How a reduction, a prefix or a scatter folds values into its accumulators."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cinnjax.ir.dtypes import DType
+from cinnjax.ir.expr import Expr, Function, apply, const, fma, param, select
+
+
+@dataclass(frozen=True, slots=True)
+class Combiner:
+    """`step` takes the accumulators, then one item's values, and gives the new accumulators.
+
+    Items may be dealt out to several sets of accumulators that start from `identity`, and `merge` then joins
+    two sets. Without a `merge`, there is one set. If `in_order`, each set must get its items in order.
+    """
+
+    name: str
+    step: Function
+    merge: Function | None = None
+    identity: tuple[Expr, ...] = ()
+    in_order: bool = False
+
+    @property
+    def merging(self) -> Combiner:
+        """The combiner whose items are sets of accumulators."""
+        assert self.merge is not None
+        return Combiner(self.name, self.merge, self.merge, self.identity)
+
+    @property
+    def drifts(self) -> bool:
+        """Whether a long run of items loses accuracy that blocks would keep."""
+        return self.name == "add" and self.identity[0].dtype.is_float and self.identity[0].dtype.bits < 64
+
+
+def function(name: str, dtypes: Sequence[DType], body: Callable[..., Sequence[Expr]]) -> Function:
+    params = tuple(param(position, dtype) for position, dtype in enumerate(dtypes))
+    return Function(name, params, tuple(body(*params)))
+
+
+SIMPLE = ("add", "mul", "min", "max", "and", "or", "xor")
+
+
+@functools.cache
+def simple(op: str, dtype: DType) -> Combiner:
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    identity = {"add": -0.0, "mul": 1, "min": high, "max": low, "and": -1, "or": 0, "xor": 0}[op]
+    step = function(op, (dtype, dtype), lambda a, b: [apply(op, a, b)])
+    return Combiner(op, step, step, (const(identity, dtype),))
+
+
+@functools.cache
+def sum_of_products(dtype: DType) -> Combiner:
+    add = simple("add", dtype)
+    step = function("add", [dtype] * 3, lambda s, a, b: [fma(a, b, s) if dtype.is_float else s + a * b])
+    return Combiner("add", step, add.merge, add.identity)
+
+
+def arg_extreme(greatest: bool, identity: tuple[Expr, ...], counting: bool) -> Combiner:
+    """The first extreme value and its position, where NaN beats any number.
+
+    If positions are `counting` upwards, an item never wins a tie, which spares the step half its work.
+    """
+
+    def beats(new: Expr, old: Expr) -> Expr:
+        return ~(new <= old if greatest else old <= new) & apply("eq", old, old)
+
+    def step(old: Expr, old_at: Expr, new: Expr, new_at: Expr) -> list[Expr]:
+        return [select(beats(new, old), new, old), select(beats(new, old), new_at, old_at)]
+
+    def merge(old: Expr, old_at: Expr, new: Expr, new_at: Expr) -> list[Expr]:
+        wins = beats(new, old) | (~beats(old, new) & (new_at < old_at))
+        return [select(wins, new, old), select(wins, new_at, old_at)]
+
+    name, dtypes = "argmax" if greatest else "argmin", [x.dtype for x in identity] * 2
+    stepping = function(name, dtypes, step if counting else merge)
+    return Combiner(name, stepping, function(name, dtypes, merge), identity, counting)

@@ -1,0 +1,265 @@
+"""The loop IR: statements over flat buffers, from the first loop nests to what the emitters read.
+
+Statements run in order. A loop's `kind` says how freely its iterations may be rearranged or, once it has been
+scheduled, how they are run. The code in a lanes loop is written for one lane, as in a GPU kernel.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.combiners import Combiner
+from cinnjax.ir.expr import Expr, const, walk
+from cinnjax.ir.index import ZERO
+from cinnjax.ir.rewrite import Rewrite
+
+
+class Kind(enum.IntEnum):
+    """The first four go from most freedom to least, so a shared loop takes the greatest of its statements'."""
+
+    PARALLEL = 0
+    REDUCTION = 1  # iterations meet only in folds that can be merged
+    ORDERED = 2  # iterations meet only in their writes, of which the last must win
+    SERIAL = 3
+    LANES = 4  # all iterations at once, in step: the lanes of vectors, or the threads of a GPU block
+    CHUNKS = 5  # iterations go to different CPU threads or GPU blocks
+    TRANSPOSE = 6  # copies each lane's run of a buffer to or from a buffer of the lane's own
+
+
+@dataclass(frozen=True, eq=False)
+class Stmt:
+    @property
+    def targets(self) -> tuple[Expr, ...]:
+        """The elements that the statement itself writes, as loads."""
+        return ()
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        """The expressions that the statement itself evaluates."""
+        return ()
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return ()
+
+    def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
+        return self
+
+    @cached_property
+    def nodes(self) -> tuple[Expr, ...]:
+        """Every part of `operands`, each after its arguments."""
+        return tuple(walk(self.operands))
+
+    @cached_property
+    def reads(self) -> dict[Buffer, list[Expr]]:
+        """The offsets at which each buffer is read, in the statement or below it."""
+        own = [node for node in self.nodes if node.op == "load"]
+        return _offsets(own, [stmt.reads for body in self.bodies for stmt in body])
+
+    @cached_property
+    def writes(self) -> dict[Buffer, list[Expr]]:
+        return _offsets(self.targets, [stmt.writes for body in self.bodies for stmt in body])
+
+    @cached_property
+    def accesses(self) -> dict[Buffer, list[Expr]]:
+        return _offsets((), [self.writes, self.reads])
+
+
+Body = tuple[Stmt, ...]
+
+
+def _offsets(own: Iterable[Expr], below: Iterable[dict[Buffer, list[Expr]]]) -> dict[Buffer, list[Expr]]:
+    found: dict[Buffer, list[Expr]] = {}
+    for load in own:
+        found.setdefault(load.attr, []).append(load.args[0])
+    for part in below:
+        for buffer, offsets in part.items():
+            found.setdefault(buffer, []).extend(offsets)
+    return {buffer: list(dict.fromkeys(o)) if len(o) > 1 else o for buffer, o in found.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Alloc(Stmt):
+    """Uninitialised storage for the rest of the body. Inside a lanes loop, each lane has its own."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stmt):
+    target: Expr
+    value: Expr
+
+    @property
+    def targets(self) -> tuple[Expr, ...]:
+        return (self.target,)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.target.args[0], self.value)
+
+    def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
+        return Store(expr(self.target), expr(self.value))
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Stmt):
+    """One step of a combiner. If the lanes of a loop share the accumulators, each lane's item is folded in."""
+
+    accumulators: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+    combiner: Combiner
+
+    @property
+    def targets(self) -> tuple[Expr, ...]:
+        return self.accumulators
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (*self.accumulators, *self.values)
+
+    def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
+        return Fold(tuple(map(expr, self.accumulators)), tuple(map(expr, self.values)), self.combiner)
+
+
+@dataclass(frozen=True, eq=False)
+class If(Stmt):
+    condition: Expr
+    then: Body
+    otherwise: Body = ()
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.condition,)
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.then, self.otherwise)
+
+    def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
+        return If(expr(self.condition), body(self.then), body(self.otherwise))
+
+
+@dataclass(frozen=True, eq=False)
+class For(Stmt):
+    """Over all values of `axis`, or over a `span` of them (start and stop) that is never empty.
+
+    A lanes loop runs in vectors of `width` lanes, as many as it takes.
+    """
+
+    axis: Expr
+    body: Body
+    kind: Kind = Kind.PARALLEL
+    span: tuple[Expr, ...] = ()
+    width: int = 1
+
+    @property
+    def bounds(self) -> tuple[Expr, ...]:
+        return self.span or (ZERO, const(self.axis.extent))
+
+    @property
+    def trips(self) -> int:
+        """The most iterations that one run of the loop makes."""
+        return min(self.axis.extent, (self.span[1] - self.span[0]).high) if self.span else self.axis.extent
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.span
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+    def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
+        return replace(self, body=body(self.body), span=tuple(map(expr, self.span)))
+
+
+@dataclass(frozen=True, eq=False)
+class While(Stmt):
+    """Repeats its body, which holds one `Check` at its top level."""
+
+    body: Body
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+    def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
+        return While(body(self.body))
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Stmt):
+    """Leaves the `While` around it unless `condition` holds."""
+
+    condition: Expr
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.condition,)
+
+    def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
+        return Check(expr(self.condition))
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """A group's statements. An output that overwrites an input is that input's buffer."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    body: Body
+
+    @property
+    def aliases(self) -> tuple[tuple[int, int], ...]:
+        """The position of each input that is overwritten, and of the output that it becomes."""
+        positions = {buffer: n for n, buffer in enumerate(self.inputs)}
+        return tuple((positions[output], n) for n, output in enumerate(self.outputs) if output in positions)
+
+
+def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement at any depth, each before those inside it."""
+    for stmt in body:
+        yield stmt
+        for inner in stmt.bodies:
+            yield from statements(inner)
+
+
+def rewritten(body: Iterable[Stmt], expr: Rewrite) -> Body:
+    """The statements with every expression rewritten, and branches that are then decided taken."""
+    result: list[Stmt] = []
+    for stmt in body:
+        if isinstance(stmt, If) and (condition := expr(stmt.condition)).op == "const":
+            result += rewritten(stmt.then if condition.attr else stmt.otherwise, expr)
+        else:
+            result.append(stmt.rebuilt(expr, lambda inner: rewritten(inner, expr)))
+    return tuple(result)
+
+
+def with_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
+    """The statement with its bodies changed. If none differs it is the same object, and keeps its caches."""
+    changed = [change(body) for body in stmt.bodies]
+    if tuple(changed) == stmt.bodies:
+        return stmt
+    remaining = iter(changed)
+    return stmt.rebuilt(lambda expr: expr, lambda _: next(remaining))
+
+
+def bottom_up(body: Body, change: Callable[[Stmt], Iterable[Stmt]]) -> Body:
+    """Replaces each statement by what `change` makes of it, inner statements first."""
+    return tuple(new for stmt in body for new in change(with_bodies(stmt, lambda b: bottom_up(b, change))))
+
+
+def nest(axes: Iterable[Expr], body: Body) -> Body:
+    """Parallel loops around `body`, the first axis outermost."""
+    for axis in reversed(list(axes)):
+        body = (For(axis, body),)
+    return body
+
+
+def allocated(body: Iterable[Stmt]) -> set[Buffer]:
+    return {stmt.buffer for stmt in statements(body) if isinstance(stmt, Alloc)}
