@@ -1,0 +1,57 @@
+"""Splits axes until stages see each array in the same pieces, whatever reshapes lay between them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from cinnjax.fusion.stage import Stage
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.expr import Expr, axis, walk
+from cinnjax.ir.index import terms
+
+# A split in one stage can call for one in its neighbours. Chains longer than this are left unaligned.
+_ROUNDS = 8
+
+
+def align(stages: Sequence[Stage]) -> list[Stage]:
+    """for i in 12: y[i] = x[i % 4]    ->    for io in 3: for ii in 4: y[4*io + ii] = x[ii]"""
+    stages = list(stages)
+    for _ in range(_ROUNDS):
+        cuts: dict[Buffer, set[int]] = defaultdict(set)
+        for stage in stages:
+            for buffer, offsets in stage.accesses.items():
+                for found in stage.axes:
+                    if stride := stage.digit(buffer, found) if found in offsets[0].axes else None:
+                        cuts[buffer] |= {stride, stride * found.extent}
+        split = [_split(stage, cuts) for stage in stages]
+        if split == stages:
+            break
+        stages = split
+    return stages
+
+
+def _split(stage: Stage, cuts: dict[Buffer, set[int]]) -> Stage:
+    while True:
+        for old, stride, cut in _wishes(stage, cuts):
+            inner = cut // stride
+            if cut % stride == 0 and 1 < inner < old.extent and old.extent % inner == 0:
+                parts = axis(old.extent // inner), axis(inner)
+                stage = stage.reindexed(old, parts[0] * inner + parts[1], parts)
+                break
+        else:
+            return stage
+
+
+def _wishes(stage: Stage, cuts: dict[Buffer, set[int]]) -> Iterator[tuple[Expr, int, int]]:
+    """An axis, its stride in some index, and a place where something else cuts that index."""
+    if not stage.axes:
+        return
+    for node in walk(offset for offsets in stage.accesses.values() for offset in offsets):
+        if node.op in ("floordiv", "mod"):
+            yield from ((atom, abs(w), node.attr) for atom, w in terms(node.args[0])[0].items() if atom in stage.axes)
+    for buffer, offsets in stage.accesses.items():
+        if len(cuts[buffer]) > 2:
+            for atom, stride in terms(offsets[0])[0].items():
+                if atom in stage.axes and stage.digit(buffer, atom):
+                    yield from ((atom, stride, cut) for cut in sorted(cuts[buffer]))

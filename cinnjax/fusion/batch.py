@@ -1,0 +1,107 @@
+"""Finds the axes along which a whole loop or branch falls apart into items that never meet.
+
+Those become the axes of its stage, so that each item, or each tile of items, runs the loop by itself.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from cinnjax.fusion.stage import Stage
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.expr import Expr, axis
+from cinnjax.ir.loops import If, Kind
+
+# Work that is the same for all items is repeated for each tile. It may be this many times one item's own.
+_MOST_REPEATED = 8
+
+_Choice = dict[Stage, Expr]
+
+
+def lift_batch_axes(
+    stages: Sequence[Stage], results: Collection[Buffer], per_item: Collection[Buffer]
+) -> tuple[list[Expr], list[Stage]]:
+    """The axes, and the stages without them. Each item has its own copy of the buffers `per_item`."""
+    axes: list[Expr] = []
+    stages = list(stages)
+    while stages and (choice := _Search.of(stages, results, per_item).run()):
+        lifted = axis(next(iter(choice.values())).extent, "b")
+        axes.append(lifted)
+        stages = [
+            stage.reindexed(choice[stage], lifted) if stage in choice else _once(stage, lifted, results)
+            for stage in stages
+        ]
+    return axes, stages
+
+
+def _once(stage: Stage, lifted: Expr, results: Collection[Buffer]) -> Stage:
+    """A result that is the same for all items is written by the first."""
+    if not any(buffer in results for buffer in stage.writes):
+        return stage
+    return replace(stage, body=(If(lifted < 1, stage.body),), setup=(If(lifted < 1, stage.setup),) * bool(stage.setup))
+
+
+@dataclass(frozen=True, slots=True)
+class _Search:
+    """`users` has the buffers through which items could meet: those that the stages write and pass on."""
+
+    stages: Sequence[Stage]
+    users: dict[Buffer, list[Stage]]
+    results: Collection[Buffer]
+    per_item: Collection[Buffer]
+
+    @staticmethod
+    def of(stages: Sequence[Stage], results: Collection[Buffer], per_item: Collection[Buffer]) -> _Search:
+        users, written = defaultdict(list), {buffer for stage in stages for buffer in stage.writes}
+        for stage in stages:
+            for buffer in stage.accesses:
+                users[buffer].append(stage)
+        shared = {b: s for b, s in users.items() if b in written and (len(s) > 1 or b in results) and b not in per_item}
+        return _Search(stages, shared, results, per_item)
+
+    def run(self) -> _Choice | None:
+        heaviest = max(self.stages, key=lambda stage: (bool(stage.axes), stage.work))
+        for seed in heaviest.axes:
+            if (choice := self.spread({}, heaviest, seed)) is None:
+                continue
+            for stage in self.stages:  # parts of the loop that are not connected to the first
+                for other in stage.axes:
+                    if stage not in choice and other.extent == seed.extent:
+                        choice = self.spread(choice, stage, other) or choice
+            rest = [stage for stage in self.stages if stage not in choice]
+            own = sum(stage.work for stage in choice) / seed.extent
+            if sum(stage.work for stage in rest) <= _MOST_REPEATED * own and all(map(self.can_repeat, rest)):
+                return choice
+        return None
+
+    def can_repeat(self, stage: Stage) -> bool:
+        """Only the first item writes a shared result, so no item may read it, nor anything written with it."""
+        if not any(buffer in self.results for buffer in stage.writes):
+            return True
+        return not any(buffer in user.reads for buffer in stage.writes for user in self.users.get(buffer, ()))
+
+    def spread(self, start: _Choice, stage: Stage, seed: Expr) -> _Choice | None:
+        """Follows an axis from stage to stage through the buffers that it slices. None if items would meet."""
+        choice, pending, seen = start | {stage: seed}, [stage], set()
+        while pending:
+            stage = pending.pop()
+            chosen = choice[stage]
+            if stage.axes[chosen] is not Kind.PARALLEL and not any(b in self.per_item for b in stage.writes):
+                return None
+            for buffer, offsets in stage.accesses.items():
+                if buffer not in self.users or buffer in seen:
+                    continue
+                if buffer not in stage.writes and all(chosen not in offset.axes for offset in offsets):
+                    continue
+                seen.add(buffer)
+                stride = stage.digit(buffer, chosen)
+                for user in self.users[buffer]:
+                    found = [a for a in user.axes if a.extent == seed.extent and stride and user.digit(buffer, a) == stride]
+                    if not found or choice.get(user, found[0]) is not found[0]:
+                        return None
+                    if user not in choice:
+                        choice[user] = found[0]
+                        pending.append(user)
+        return choice

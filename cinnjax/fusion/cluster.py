@@ -1,0 +1,185 @@
+"""Nests stages into shared loops, one axis at a time from the outside in.
+
+Stages may share a loop if each iteration has its own slice of every buffer that one writes and another uses.
+What shares the outermost loop is a kernel. Inside it the same is done again with the axes that remain.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from cinnjax.fusion.locality import footprint, outer_axes
+from cinnjax.fusion.stage import Stage, dependencies
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.expr import Expr, axis
+from cinnjax.ir.loops import Body, For, Kind, Stmt, nest, rewritten
+from cinnjax.ir.rewrite import substitute
+
+# A cluster gives up its best loop order only to share a buffer that is at least 1/this of its largest.
+_SIGNIFICANT = 8
+
+# A parallel stage joins a serial loop only where the loops around it have this many items for the lanes.
+_ENOUGH_ITEMS = 8
+
+# How many earlier readers of a buffer a stage tries to join.
+_SIBLINGS = 4
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Placed:
+    """A stage inside some loops. `loops` has the variable of the loop that each of its used axes became."""
+
+    stage: Stage
+    loops: dict[Expr, Expr]
+    needs_setup: bool = True
+
+    @property
+    def remaining(self) -> list[Expr]:
+        return [found for found in self.stage.axes if found not in self.loops]
+
+    def footprint(self, buffer: Buffer) -> int:
+        return footprint(buffer, self.stage.accesses[buffer][0], [*self.remaining, *self.stage.inner_axes])
+
+    def setup(self) -> Body:
+        if not (self.needs_setup and self.stage.setup):
+            return ()
+        fresh = {a: axis(a.extent) for a in self.remaining if self.stage.axes[a] is Kind.PARALLEL}
+        return nest(fresh.values(), rewritten(self.stage.setup, substitute(self.loops | fresh)))
+
+
+@dataclass(frozen=True, slots=True)
+class _Option:
+    """A loop that all of a cluster's stages could share, with the axis that each would give to it."""
+
+    extent: int
+    kind: Kind
+    axes: dict[int, Expr]
+    digits: dict[Buffer, int | None]
+    penalty: float
+
+
+@dataclass(slots=True, eq=False)
+class _Cluster:
+    """`members` and the stages that come `before` and `after` it, however indirectly, are sets of bits."""
+
+    members: int
+    before: int
+    after: int
+    options: list[_Option]
+    written: set[Buffer]
+    largest: int
+
+
+def nest_stages(stages: Sequence[Stage], cache_bytes: int, breadth: int = 1) -> Body:
+    """`breadth` is the number of independent items that the loops around these stages have."""
+    return _nest([_Placed(stage, {}) for stage in stages], cache_bytes, breadth)
+
+
+def _nest(placed: Sequence[_Placed], cache_bytes: int, breadth: int) -> Body:
+    if not any(item.remaining for item in placed):
+        return _bodies(placed)
+    body: list[Stmt] = []
+    for cluster in _clusters(placed, cache_bytes, breadth):
+        if not cluster.options:
+            body += _bodies([placed[cluster.members.bit_length() - 1]])
+            continue
+        option = cluster.options[0]
+        variable, inner = axis(option.extent), []
+        for n, own in sorted(option.axes.items(), key=lambda item: item[0]):
+            item = placed[n]
+            if item.stage.axes[own] is not Kind.PARALLEL:
+                body += item.setup()
+                item = replace(item, needs_setup=False)
+            inner.append(replace(item, loops=item.loops | {own: variable}))
+        items = breadth * (option.extent if option.kind <= Kind.REDUCTION else 1)
+        body.append(For(variable, _nest(inner, cache_bytes, items), option.kind))
+    return tuple(body)
+
+
+def _bodies(placed: Sequence[_Placed]) -> Body:
+    body: list[Stmt] = []
+    for item in placed:
+        body += item.setup()
+        body += rewritten(item.stage.body, substitute(item.loops)) if item.loops else item.stage.body
+    return tuple(body)
+
+
+def _clusters(placed: Sequence[_Placed], cache_bytes: int, breadth: int) -> Iterator[_Cluster]:
+    """In an order in which they can run. The largest buffers get the first chance to join their stages."""
+    earlier = dependencies([item.stage for item in placed])
+    owners = [_single(n, item, cache_bytes) for n, item in enumerate(placed)]
+    for n, cluster in enumerate(owners):
+        for other in earlier[n]:
+            cluster.before |= owners[other].before | 1 << other
+    for n in reversed(range(len(owners))):
+        for other in earlier[n]:
+            owners[other].after |= owners[n].after | 1 << n
+
+    clusters = list(owners)
+    for shared, first, second, buffer in sorted(_links(placed, earlier), key=lambda link: -link[0]):
+        one, other = owners[first], owners[second]
+        both = one.members | other.members
+        if one is other or ((one.after & other.before) | (other.after & one.before)) & ~both:
+            continue
+        if options := _joint_options(one, other, buffer, shared, breadth):
+            one.members, one.options, one.largest = both, options, max(one.largest, other.largest)
+            one.before, one.after = (one.before | other.before) & ~both, (one.after | other.after) & ~both
+            one.written |= other.written
+            clusters.remove(other)
+            for n in other.options[0].axes:
+                owners[n] = one
+            for cluster in clusters:
+                if cluster.members & one.after:
+                    cluster.before |= one.before | both
+                elif cluster.members & one.before:
+                    cluster.after |= one.after | both
+
+    done = 0
+    for cluster in sorted(clusters, key=lambda cluster: cluster.members.bit_length()):
+        if missing := (cluster.before | cluster.members) & ~done:
+            needed = [cluster] if missing == cluster.members else [c for c in clusters if c.members & missing]
+            yield from sorted(needed, key=lambda c: c.before.bit_count())
+            done |= missing
+
+
+def _single(n: int, item: _Placed, cache_bytes: int) -> _Cluster:
+    stage, remaining = item.stage, item.remaining
+    options = [
+        _Option(own.extent, stage.axes[own], {n: own}, {b: stage.digit(b, own) for b in stage.accesses}, rank * stage.work)
+        for rank, own in enumerate(outer_axes(stage, remaining, cache_bytes) if remaining else ())
+    ]
+    largest = max(map(item.footprint, stage.accesses), default=0) if remaining else 0
+    return _Cluster(1 << n, 0, 0, options, set(stage.writes), largest)
+
+
+def _links(placed: Sequence[_Placed], earlier: list[dict[int, Buffer]]) -> Iterator[tuple[float, int, int, Buffer]]:
+    """Pairs of stages that use one buffer, with the bytes at stake. A second read costs less than a round trip."""
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    for n, item in enumerate(placed):
+        if item.remaining:
+            for other, buffer in earlier[n].items():
+                yield item.footprint(buffer), other, n, buffer
+            for buffer in item.stage.reads:
+                yield from ((item.footprint(buffer) / 2, other, n, buffer) for other in readers[buffer][-_SIBLINGS:])
+                readers[buffer].append(n)
+
+
+def _joint_options(one: _Cluster, other: _Cluster, link: Buffer, shared: float, breadth: int) -> list[_Option]:
+    options, keeps_best = [], False
+    larger = max(one, other, key=lambda cluster: cluster.largest)
+    for a in one.options:
+        for b in other.options:
+            if a.extent != b.extent or a.digits[link] is None or a.digits[link] != b.digits[link]:
+                continue
+            if breadth < _ENOUGH_ITEMS and min(a.kind, b.kind) < Kind.ORDERED <= max(a.kind, b.kind):
+                continue
+            unlike = [x for x in a.digits.keys() & b.digits.keys() if not a.digits[x] or a.digits[x] != b.digits[x]]
+            if not any(x in one.written or x in other.written for x in unlike):
+                digits = a.digits | b.digits | dict.fromkeys(unlike)
+                options.append(_Option(a.extent, max(a.kind, b.kind), a.axes | b.axes, digits, a.penalty + b.penalty))
+                keeps_best |= larger.options[0] is a or larger.options[0] is b
+    if not keeps_best and shared * _SIGNIFICANT < larger.largest:
+        return []
+    return sorted(options, key=lambda option: option.penalty)

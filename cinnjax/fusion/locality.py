@@ -1,0 +1,55 @@
+"""Which of a stage's axes make a good outermost loop, judged by the memory that it would move."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+
+from cinnjax.fusion.stage import Stage
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.expr import Expr
+from cinnjax.ir.index import step
+from cinnjax.ir.loops import Kind
+
+# Memory is taken to move in runs of this many bytes. It is several cache lines, as prefetchers fetch ahead.
+_RUN = 256
+
+# An order that moves this much more than the best one is never taken, not even to fuse.
+_WASTE = 1.5
+
+
+def footprint(buffer: Buffer, offset: Expr, axes: Collection[Expr]) -> int:
+    """The bytes that an access touches as `axes` vary."""
+    return min(buffer.size, math.prod(axis.extent for axis in axes if axis in offset.axes)) * buffer.dtype.bytes
+
+
+def _moved(buffer: Buffer, offset: Expr, axes: Collection[Expr]) -> float:
+    run, runs = float(buffer.dtype.bytes), 1
+    for stride, extent in sorted((step(offset, a) * buffer.dtype.bytes, a.extent) for a in axes if a in offset.axes):
+        if stride <= max(run, _RUN):
+            run += stride * (extent - 1)
+        else:
+            runs *= extent
+    return min(runs * max(run, _RUN), max(buffer.bytes, _RUN))
+
+
+def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> list[Expr]:
+    """Those of the `remaining` axes that may go outermost, best first."""
+    bound = [axis for axis in remaining if stage.axes[axis] is not Kind.PARALLEL]
+    legal = [axis for axis in remaining if not (stage.in_order and axis in bound[1:])]
+    if len(legal) == 1:
+        return legal
+    axes = {*remaining, *stage.inner_axes}
+    accesses = [(buffer, offsets[0]) for buffer, offsets in stage.accesses.items() if not axes.isdisjoint(offsets[0].axes)]
+    accesses.sort(key=lambda access: -footprint(*access, axes))
+    least = sum(_moved(*access, axes) for access in accesses)
+
+    def traffic(axis: Expr) -> float:
+        if least <= cache_bytes / 8:
+            return least
+        each = sum(_moved(*access, axes - {axis}) for access in accesses)
+        return least if each <= cache_bytes / 8 else each * axis.extent
+
+    traffics = {axis: traffic(axis) for axis in legal}
+    good = [axis for axis in legal if traffics[axis] <= _WASTE * min(traffics.values())]
+    return sorted(good, key=lambda a: (stage.axes[a] >= Kind.ORDERED, [-step(offset, a) for _, offset in accesses[:4]]))

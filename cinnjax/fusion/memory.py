@@ -1,0 +1,73 @@
+"""Allocates each temporary in the innermost body that holds all its uses, and shrinks it to what that needs."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.expr import Expr
+from cinnjax.ir.index import digit, without_digit
+from cinnjax.ir.loops import Alloc, Body, For, Program, Stmt, bottom_up, rewritten, with_bodies
+from cinnjax.ir.rewrite import rewriter
+
+_Digits = dict[Buffer, list[tuple[int, int]]]
+
+
+def allocate(program: Program) -> Program:
+    """for i in 8: (t[i] = f(i); y[i] = g(t[i]))    ->    for i in 8: (t: [1]; t[0] = f(i); y[i] = g(t[0]))"""
+    outside = {*program.inputs, *program.outputs}
+    temporaries = {buffer: None for stmt in program.body for buffer in stmt.writes if buffer not in outside}
+    digits: _Digits = defaultdict(list)
+    body = _place(program.body, list(temporaries), digits)
+
+    smaller = {}
+    for buffer, dropped in digits.items():
+        size = buffer.size
+        dropped.sort(reverse=True)  # dropping a digit leaves those below it where they were
+        for stride, extent in dropped:
+            size = math.ceil(size / (stride * extent)) * stride
+        smaller[buffer] = replace(buffer, size=size)
+
+    def shrink(load: Expr) -> Expr:
+        if load.attr not in smaller:
+            return load
+        offset = load.args[0]
+        for stride, extent in digits[load.attr]:
+            offset = without_digit(offset, stride, extent)
+        return smaller[load.attr][offset]
+
+    def resize(stmt: Stmt) -> list[Stmt]:
+        return [Alloc(smaller.get(stmt.buffer, stmt.buffer)) if isinstance(stmt, Alloc) else stmt]
+
+    return replace(program, body=bottom_up(rewritten(body, rewriter(finish=shrink)), resize))
+
+
+def _place(body: Body, buffers: Sequence[Buffer], digits: _Digits) -> Body:
+    if not buffers:
+        return body
+    users: dict[Buffer, list[int]] = {buffer: [] for buffer in buffers}
+    for n, stmt in enumerate(body):
+        for buffer in stmt.accesses:
+            if buffer in users:
+                users[buffer].append(n)
+
+    here, deeper = defaultdict(list), defaultdict(list)
+    for buffer, (first, *others) in users.items():
+        stmt = body[first]
+        inner = [] if others else [b for b in stmt.bodies if any(buffer in s.accesses for s in b)]
+        if len(inner) != 1 or any(node.op == "load" and node.attr is buffer for node in stmt.nodes):
+            here[first].append(Alloc(buffer))
+            continue
+        deeper[id(inner[0])].append(buffer)
+        if isinstance(stmt, For):
+            strides = {digit(offset, stmt.axis) for offset in stmt.accesses[buffer]}
+            if len(strides) == 1 and (stride := strides.pop()):
+                digits[buffer].append((stride, stmt.axis.extent))
+
+    placed: list[Stmt] = []
+    for n, stmt in enumerate(body):
+        placed += [*here[n], with_bodies(stmt, lambda inner: _place(inner, deeper[id(inner)], digits))]
+    return tuple(placed)

@@ -1,0 +1,136 @@
+"""Rewrites of the graph that need to know who uses what."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from cinnjax.ir.buffers import Buffer, loads
+from cinnjax.ir.combiners import sum_of_products
+from cinnjax.ir.expr import Expr, fma, walk
+from cinnjax.ir.folding import TRUE
+from cinnjax.ir.graph import (
+    Branch,
+    Carry,
+    Compute,
+    Graph,
+    Loop,
+    Node,
+    Reduce,
+    Update,
+    expressions,
+    position,
+    whole_operands,
+)
+from cinnjax.ir.index import digit
+from cinnjax.ir.rewrite import rewriter, substitute
+
+
+def simplify(graph: Graph) -> Graph:
+    graph = prune(graph)
+    uses = Counter(graph.outputs)
+    for node in graph.nodes:
+        uses.update(whole_operands(node))
+        uses.update({load.attr for load in loads(expressions(node))})
+    makers = producers(graph.nodes)
+    nodes = [
+        _without_fills(node, makers, uses) if isinstance(node, Loop) else _contracted(node, makers, uses)
+        for node in graph.nodes
+    ]
+    return prune(replace(graph, nodes=tuple(nodes)))
+
+
+def producers(nodes: Iterable[Node]) -> dict[Buffer, Node]:
+    return {result: node for node in nodes for result in node.results}
+
+
+def prune(graph: Graph) -> Graph:
+    """Drops what no output needs, down to single carries of a loop and results of a branch."""
+    makers = producers(graph.nodes)
+    carries = {c.state: c for node in graph.nodes if isinstance(node, Loop) for c in node.carries}
+    live: set[Buffer | Node] = set()
+    wanted: list[Buffer | None] = list(graph.outputs)
+    while wanted:
+        if (buffer := wanted.pop()) is None or buffer in live:
+            continue
+        live.add(buffer)
+        node = makers.get(buffer)
+        if buffer in carries:
+            wanted += [carries[buffer].first, carries[buffer].next]
+        elif isinstance(node, Loop):
+            wanted.append(node.carries[node.results.index(buffer)].state)
+        elif isinstance(node, Branch):
+            wanted += [arm[node.results.index(buffer)] for arm in node.yields]
+        elif isinstance(node, Update):
+            wanted.append(node.base)
+        if node is not None and node not in live:
+            live.add(node)
+            wanted += [load.attr for load in loads(expressions(node))]
+
+    def trimmed(node: Node) -> Node:
+        if isinstance(node, Loop):
+            kept = [n for n, carry in enumerate(node.carries) if carry.state in live]
+            results = tuple(node.results[n] for n in kept)
+            return replace(node, results=results, carries=tuple(node.carries[n] for n in kept))
+        if isinstance(node, Branch):
+            kept = [n for n, result in enumerate(node.results) if result in live]
+            results, shapes = tuple(node.results[n] for n in kept), tuple(node.shapes[n] for n in kept)
+            yields = tuple(tuple(arm[n] for n in kept) for arm in node.yields)
+            return replace(node, results=results, shapes=shapes, yields=yields)
+        return node
+
+    return replace(graph, nodes=tuple(trimmed(node) for node in graph.nodes if node in live))
+
+
+def _without_fills(loop: Loop, makers: dict[Buffer, Node], uses: Counter[Buffer]) -> Loop:
+    """A stack that the loop overwrites whole, and never reads, needs no first value."""
+
+    def is_stack(carry: Carry) -> bool:
+        write = makers.get(carry.next)
+        if not isinstance(write, Update) or write.base is not carry.state or loop.control.op != "axis":
+            return False
+        axes, covered = (loop.control, *write.axes), 1
+        for axis in axes:
+            covered *= axis.extent if digit(write.offset, axis) else 0
+        alone = uses[carry.state] == uses[carry.next] == 1 and carry.state not in [x.attr for x in loads([write.value])]
+        return alone and covered == carry.state.size and write.guard is TRUE and write.combiner is None
+
+    return replace(loop, carries=tuple(replace(c, first=None) if is_stack(c) else c for c in loop.carries))
+
+
+def _contracted(node: Node, makers: dict[Buffer, Node], uses: Counter[Buffer]) -> Node:
+    """Folds a product into the sum that is its only use.
+
+    This is settled here, once, so that a value has the same bits in every stage that computes it.
+    """
+    if not isinstance(node, Compute | Reduce) or not node.results[0].dtype.is_float:
+        return node
+    parts = list(walk(expressions(node)))
+    references = Counter(arg for part in parts for arg in part.args)
+    reads = Counter(part.attr for part in parts if part.op == "load")
+
+    def factors(term: Expr) -> tuple[Expr, ...]:
+        maker = makers.get(term.attr) if term.op == "load" else None
+        if not isinstance(maker, Compute) or maker.body.op != "mul" or maker.scope is not node.scope:
+            return ()
+        if uses[term.attr] > 1 or references[term] > 1 or reads[term.attr] * node.results[0].size > term.attr.size:
+            return ()
+        at = substitute({position(term.attr.size): term.args[0]} if term.attr.size > 1 else {})
+        return tuple(map(at, maker.body.args))
+
+    if isinstance(node, Reduce):
+        pair = factors(node.values[0]) if node.combiner.name == "add" and len(node.values) == 1 else ()
+        return replace(node, values=pair, combiner=sum_of_products(pair[0].dtype)) if pair else node
+
+    def fused(part: Expr) -> Expr | None:
+        if part.op not in ("add", "sub") or not part.dtype.is_float:
+            return None
+        left, right = part.args
+        if pair := factors(right):
+            return fma(pair[0] if part.op == "add" else -pair[0], pair[1], left)
+        if pair := factors(left):
+            return fma(pair[0], pair[1], right if part.op == "add" else -right)
+        return None
+
+    return replace(node, body=rewriter(fused)(node.body)) if any(map(lambda p: p.op in ("add", "sub"), parts)) else node
