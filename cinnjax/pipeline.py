@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxlib.mlir import ir
 
-from cinnjax.errors import Declined
+from cinnjax.codegen import cpu as cpu_codegen
+from cinnjax.fusion.lower import lower
+from cinnjax.fusion.memory import allocate
+from cinnjax.fusion.simplify import simplify
+from cinnjax.importer import import_module
+from cinnjax.kernels import Kernel, describe
+from cinnjax.schedule import cpu as cpu_schedule
 from cinnjax.target import Cpu
-
-
-@dataclass(frozen=True, slots=True)
-class Kernel:
-    """One loop nest, for display. `symbols` are the LLVM functions that hold it."""
-
-    name: str
-    schedule: str
-    loops: str
-    symbols: tuple[str, ...]
-    bytes_moved: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,4 +28,11 @@ class Compiled:
 
 
 def compile_cpu(module: ir.Module, cpu: Cpu, donated: tuple[bool, ...], only_if_faster: bool) -> Compiled:
-    raise Declined("no kernels yet")
+    """Raises `Declined` to leave the group to XLA."""
+    graph = simplify(import_module(module))
+    program = allocate(lower(graph, donated, cpu.l2_bytes))
+    verdict = "compiled"
+    parts = cpu_schedule.schedule(program.body, cpu)
+    emitted = cpu_codegen.emit(replace(program, body=tuple(stmt for part in parts for stmt in part)), cpu)
+    kernels = describe(program.body, parts, emitted.tasks)
+    return Compiled(emitted.llvm, emitted.scratch_bytes, program.aliases, kernels, verdict)

@@ -1,0 +1,118 @@
+"""Vector loads, stores and rearrangements in LLVM text that never touch an element they were not asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from cinnjax.codegen.scalar import llvm_type
+from cinnjax.ir.dtypes import DType
+
+Mask = int | str
+"""Which lanes of one vector are active: so many of the first, or those of a boolean vector."""
+
+
+def numbers(values: Iterable[int], kind: str = "i32") -> str:
+    return "<" + ", ".join(f"{kind} {value}" for value in values) + ">"
+
+
+def mask_text(mask: Mask, width: int) -> str:
+    return mask if isinstance(mask, str) else numbers((int(lane < mask) for lane in range(width)), "i1")
+
+
+@dataclass(frozen=True, slots=True)
+class Vectors:
+    """Vectors of one type. `get` appends an instruction that has a result, and `do` one that has none."""
+
+    get: Callable[[str], str]
+    do: Callable[[str], None]
+    dtype: DType
+    width: int
+
+    @property
+    def element(self) -> str:
+        return llvm_type(self.dtype)
+
+    def type(self, count: int = 0) -> str:
+        return f"<{count or self.width} x {self.element}>"
+
+    def step(self, pointer: str, elements: int | str) -> str:
+        return self.get(f"getelementptr {self.element}, ptr {pointer}, i64 {elements}") if elements else pointer
+
+    def shuffle(self, first: str, second: str, picks: Sequence[int], count: int = 0) -> str:
+        """`count` is the length of the operands, if that is not the width."""
+        kind = self.type(count)
+        return self.get(f"shufflevector {kind} {first}, {kind} {second}, <{len(picks)} x i32> {numbers(picks)}")
+
+    def load(self, pointer: str, mask: Mask) -> str:
+        """Inactive lanes are zero. A fixed count needs no masked instruction, which not every CPU has."""
+        align = self.dtype.bytes
+        if isinstance(mask, str):
+            operands = f"ptr align {align} {pointer}, <{self.width} x i1> {mask}, {self.type()} zeroinitializer"
+            return self.get(f"call {self.type()} @llvm.masked.load({operands})")
+        loaded = self.get(f"load {self.type(mask)}, ptr {pointer}, align {align}")
+        if mask == self.width:
+            return loaded
+        return self.shuffle(loaded, "zeroinitializer", [min(lane, mask) for lane in range(self.width)], mask)
+
+    def store(self, pointer: str, vector: str, mask: Mask) -> None:
+        align = self.dtype.bytes
+        if isinstance(mask, str):
+            self.do(f"call void @llvm.masked.store({self.type()} {vector}, ptr align {align} {pointer}, <{self.width} x i1> {mask})")
+            return
+        if mask < self.width:
+            vector = self.shuffle(vector, "poison", range(mask))
+        self.do(f"store {self.type(mask)} {vector}, ptr {pointer}, align {align}")
+
+    def gather(self, pointers: str, mask: Mask) -> str:
+        operands = f"<{self.width} x ptr> align {self.dtype.bytes} {pointers}, <{self.width} x i1> {mask_text(mask, self.width)}"
+        return self.get(f"call {self.type()} @llvm.masked.gather({operands}, {self.type()} zeroinitializer)")
+
+    def scatter(self, pointers: str, vector: str, mask: Mask) -> None:
+        """Where lanes clash, the last wins."""
+        operands = f"<{self.width} x ptr> align {self.dtype.bytes} {pointers}, <{self.width} x i1> {mask_text(mask, self.width)}"
+        self.do(f"call void @llvm.masked.scatter({self.type()} {vector}, {operands})")
+
+    def load_strided(self, pointer: str, stride: int, count: int) -> str:
+        """Reads whole vectors, none beyond the first and last element wanted, and picks from them."""
+        wanted = {lane * stride: lane for lane in range(count)}
+        result, last = "zeroinitializer", max(wanted)
+        length = min(self.width, last - min(wanted) + 1)
+        while wanted:
+            start = min(min(wanted), last + 1 - length)
+            taken = {wanted.pop(at): at - start for at in list(wanted) if at < start + length}
+            loaded = self.load(self.step(pointer, start), length)
+            result = self.shuffle(result, loaded, [self.width + taken[n] if n in taken else n for n in range(self.width)])
+        return result
+
+    def load_each(self, pointer: str, stride: int, count: int) -> str:
+        result = "zeroinitializer"
+        for lane in range(count):
+            loaded = self.get(f"load {self.element}, ptr {self.step(pointer, lane * stride)}")
+            result = self.get(f"insertelement {self.type()} {result}, {self.element} {loaded}, i64 {lane}")
+        return result
+
+    def store_each(self, pointer: str, stride: int, vector: str, count: int) -> None:
+        for lane in range(count):
+            value = self.get(f"extractelement {self.type()} {vector}, i64 {lane}")
+            self.do(f"store {self.element} {value}, ptr {self.step(pointer, lane * stride)}")
+
+    def interleave(self, fields: Sequence[str], part: int) -> str:
+        """One vector's worth of records, each of which has one lane of every field."""
+        result = "poison"
+        for n, source in enumerate(fields):
+            places = [divmod(part * self.width + lane, len(fields)) for lane in range(self.width)]
+            picks = [self.width + record if which == n else lane for lane, (record, which) in enumerate(places)]
+            result = self.shuffle(result, source, picks)
+        return result
+
+    def transpose(self, rows: Sequence[str]) -> list[str]:
+        """Swaps the off-diagonal quarters of ever larger squares."""
+        rows, width, size = list(rows), self.width, 1
+        while size < width:
+            for upper in (n for n in range(width) if not n & size):
+                a, b = rows[upper], rows[upper + size]
+                rows[upper] = self.shuffle(a, b, [width + n - size if n & size else n for n in range(width)])
+                rows[upper + size] = self.shuffle(a, b, [width + n if n & size else n + size for n in range(width)])
+            size *= 2
+        return rows

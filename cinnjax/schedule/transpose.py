@@ -1,0 +1,133 @@
+"""When each lane works through its own run of a buffer, moves the runs through a lane-minor tile.
+
+A block transposed in registers costs a few shuffles for each vector. A gather or scatter costs a load or a
+store for each lane.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from cinnjax.ir.buffers import Buffer, loads
+from cinnjax.ir.expr import Expr, axis
+from cinnjax.ir.index import linear, terms
+from cinnjax.ir.loops import Alloc, Body, For, Kind, Stmt, Store, rewritten, statements
+from cinnjax.ir.rewrite import rewriter
+from cinnjax.ir.uniformity import Uniformity
+from cinnjax.schedule.reshape import at, piece
+
+SHUFFLED_STRIDE = 4
+"""A load with a stride up to this is a few plain loads and shuffles, and needs no tile."""
+
+# A run is worth a tile if at least 1/this of it is used.
+_SPARSEST = 4
+
+# A loop whose runs are too long for a tile is cut into blocks with runs of about this many elements.
+_BLOCK = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Each lane reaches `length` elements from `start` on, by these `offsets`."""
+
+    buffer: Buffer
+    start: Expr
+    length: int
+    offsets: tuple[Expr, ...]
+
+
+def runs(body: Body, lanes: Uniformity, done: Collection[Buffer] = ()) -> list[Run]:
+    """The dense runs that lanes have to themselves in `body`, however long."""
+    inner = {stmt.axis for stmt in statements(body) if isinstance(stmt, For)}
+    whole = For(lanes.lane, body)
+    found = []
+    for buffer, offsets in whole.accesses.items():
+        if buffer in lanes.private or buffer in done:
+            continue
+        groups: dict[Expr, list[Expr]] = defaultdict(list)
+        for offset in offsets:
+            atoms = terms(offset)[0]
+            fixed = {a: w for a, w in atoms.items() if inner.isdisjoint(a.axes) and (a.op == "axis" or not loads([a]))}
+            groups[linear(fixed)].append(offset)
+        for base, group in groups.items():
+            address, moves = lanes.address(base), [offset - base for offset in group]
+            low, high = min(move.low for move in moves), max(move.high for move in moves)
+            if address.scattered is not None or not 1 <= high - low < abs(address.stride):
+                continue
+            if any(lanes.lane in move.axes for move in moves):
+                continue
+            if buffer in whole.writes and (len(groups) > 1 or not _owns(base, high - low + 1)):
+                continue
+            used = sum(math.prod(a.high - a.low + 1 for a in terms(move)[0]) for move in moves)
+            worth = buffer in whole.writes or abs(address.stride) > SHUFFLED_STRIDE
+            if worth and used * _SPARSEST > high - low and (base + high).high < buffer.size and (base + low).low >= 0:
+                found.append(Run(buffer, base + low, high - low + 1, tuple(group)))
+    return found
+
+
+def _owns(base: Expr, length: int) -> bool:
+    """Whether runs at different values of `base` never overlap, so that writing one back whole is safe."""
+    for weight, atom in sorted(((abs(w), a) for a, w in terms(base)[0].items()), key=lambda pair: pair[0]):
+        if weight < length or atom.op != "axis":
+            return False
+        length += weight * atom.high
+    return True
+
+
+def through_tiles(body: Body, lanes: Uniformity, longest: int, done: frozenset[Buffer] = frozenset()) -> Body:
+    """`longest` is the most bytes that a lane's run may have.
+
+    for k in 9: S(x[9*lane + k])    ->    for k in 9: tile[k] = x[9*lane + k]; for k in 9: S(tile[k])
+    """
+    found = [run for run in runs(body, lanes, done) if run.length * run.buffer.dtype.bytes <= longest]
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+    moved: dict[Expr, Expr] = {}
+    whole = For(lanes.lane, body)
+    for run in found:
+        tile, k = Buffer(run.buffer.dtype, run.length, "tile"), axis(run.length, "k")
+        before.append(Alloc(tile))
+        if run.buffer in whole.reads or not _fills(body, run):
+            before.append(For(k, (Store(tile[k], run.buffer[run.start + k]),), Kind.TRANSPOSE))
+        if run.buffer in whole.writes:
+            after.append(For(k, (Store(run.buffer[run.start + k], tile[k]),), Kind.TRANSPOSE))
+        moved.update({run.buffer[offset]: tile[offset - run.start] for offset in run.offsets})
+    done |= {run.buffer for run in found}
+
+    inner: list[Stmt] = []
+    for stmt in body:
+        inner += _in_loop(stmt, lanes, longest, done) if isinstance(stmt, For) else [stmt]
+    return (*before, *(rewritten(inner, rewriter(moved.get)) if moved else inner), *after)
+
+
+def _in_loop(loop: For, lanes: Uniformity, longest: int, done: frozenset[Buffer]) -> Body:
+    """A loop that walks along runs that are too long is cut into blocks first."""
+    steps = [abs(terms(o)[0].get(loop.axis, 0)) for run in runs((loop,), lanes, done) for o in run.offsets]
+    size = _BLOCK // max(steps) if steps and max(steps) else 0
+    if size < 2 or loop.span or loop.axis.extent < 2 * size:
+        return (replace(loop, body=through_tiles(loop.body, lanes, longest, done)),)
+    count = loop.axis.extent // size
+    block, within = axis(count, "block"), axis(size, loop.axis.attr)
+    main = through_tiles((For(within, at(loop, block * size + within), loop.kind),), lanes, longest, done)
+    rest = through_tiles(piece(loop, count * size, loop.axis.extent), lanes, longest, done)
+    return (For(block, main, Kind.SERIAL), *rest)
+
+
+def _fills(body: Body, run: Run) -> bool:
+    """Whether stores that are sure to run cover the whole run."""
+    covered: set[int] = set()
+    pending = list(body)
+    while pending:
+        stmt = pending.pop()
+        if isinstance(stmt, For) and not stmt.span:
+            pending += stmt.body
+        elif isinstance(stmt, Store) and stmt.target.attr is run.buffer:
+            atoms, constant = terms(stmt.target.args[0] - run.start)
+            if all(atom.op == "axis" for atom in atoms):
+                ranges = [range(0, weight * atom.extent, weight) for atom, weight in atoms.items()]
+                covered.update(constant + sum(parts) for parts in itertools.product(*ranges))
+    return len(covered) == run.length
