@@ -103,7 +103,6 @@ def erfc(x: Expr) -> Expr:
     high, low = coefficients("ln2", x.dtype)
     e = _small_expm1(fma(n, -low, fma(-a, a, n * -high)))  # the square must not be rounded
     q = a / (a + (2 if x.dtype is F32 else 4))
-    first, *rest = coefficients("erfc", x.dtype)
-    p = q * fma(q, polynomial(q, rest), first)
+    p = q * fitted("erfc", fma(q, 2, -1))  # centred, since powers of q itself would cancel
     tail = (fma(e, p, e) + p + 1) / fma(a, 2, 1) * power
     return select(x < 0, 2 - tail, tail)

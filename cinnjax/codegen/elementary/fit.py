@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mpmath import mp
+from mpmath import mp  # type: ignore[import-untyped]
 
 Real = Any
 Curve = Callable[[Real], Real]
 
-_WORKING_BITS = 320
+WORKING_BITS = 320
 _POINTS_PER_TERM = 12
 _REWEIGHTINGS = 16
 _TWO_OVER_PI_WORDS = 19  # float64's largest exponent, and 192 bits more
@@ -56,8 +56,8 @@ def fits(bits: int) -> dict[str, Fit]:
     def log_ratio(s: Real) -> Real:
         return 2 * mp.atanh(s / 2)
 
-    def scaled_erfc(q: Real) -> Real:
-        a = pick(2, 4) * q / (1 - q)
+    def scaled_erfc(t: Real) -> Real:
+        a = pick(2, 4) * (1 + t) / (1 - t)
         return mp.erfc(a) * mp.exp(a * a) * (1 + 2 * a)
 
     half = mp.ln2 / 2 * 1.0001
@@ -69,19 +69,17 @@ def fits(bits: int) -> dict[str, Fit]:
         "expm1": _series(pick(5, 10), -half, half, lambda x: mp.expm1(x) / x, 1),
         "coth": _odd(pick(2, 5), half, lambda x: x * x * mp.coth(x / 2), 2),
         "log": pick(
-            _series(8, mp.sqrt(0.5) - 1, mp.sqrt(2) - 1, lambda x: mp.log1p(x) / x, 1),
+            _series(7, mp.sqrt(0.5) - 1, mp.sqrt(2) - 1, lambda x: mp.log1p(x) / x, 1),
             _odd(7, ratio, log_ratio, 1),
         ),
         "pow_log": pick(_odd(4, ratio, log_ratio, 1), _odd(7, ratio, log_ratio, 1, mp.mpf(1) / 12)),
-        "pow_exp": pick(
-            _series(6, -0.5, 0.5, lambda x: 2**x, 1), _series(10, -half, half, mp.exp, 1, 1)
-        ),
+        "pow_exp": pick(_series(6, -0.5, 0.5, lambda x: 2**x, 1), _series(10, -half, half, mp.exp, 1, 1)),
         "cbrt": _series(pick(3, 7), 1, 2, mp.cbrt),
         "sin": _odd(pick(3, 6), octant, mp.sin, 1),
         "cos": _odd(pick(3, 6), octant, lambda x: x * mp.cos(x), 1),
         "cot": _odd(pick(4, 9), octant, lambda x: x * x * mp.cot(x), 1),
         "asin": _odd(pick(5, 12), 0.5, mp.asin, 1),
-        "atan": _odd(pick(8, 19), 1, mp.atan, 1),
+        "atan": _odd(pick(7, 18), 1, mp.atan, 1),
         "erf": Fit(
             pick(8, 22),
             0,
@@ -89,7 +87,13 @@ def fits(bits: int) -> dict[str, Fit]:
             lambda a: -mp.log(mp.erfc(a)) / a - 1,
             lambda a: a * (mp.erfc(a) / mp.erf(a) + pick(2.0**-21, 2.0**-50)),
         ),
-        "erfc": _series(pick(9, 23), 0, pick(9.4 / 11.4, 26.7 / 30.7), scaled_erfc, 1),
+        "erfc": Fit(
+            pick(9, 22),
+            -1,
+            pick(7.4 / 11.4, 22.7 / 30.7),
+            lambda t: (scaled_erfc(t) - 1) * 2 / (1 + t),
+            lambda t: (1 + t) / scaled_erfc(t),
+        ),
     }
 
 
@@ -127,7 +131,7 @@ def _parts(value: Real, *widths: int) -> tuple[float, ...]:
 
 def table(bits: int) -> dict[str, tuple[float, ...]]:
     digits, exponent_bits = (24, 8) if bits == 32 else (53, 11)
-    with mp.workprec(_WORKING_BITS):
+    with mp.workprec(WORKING_BITS):
         return {
             "ln2": _parts(mp.ln2, digits - exponent_bits, digits),
             "half_pi": _parts(mp.pi / 2, digits, digits, digits),

@@ -1,8 +1,8 @@
 """Powers and roots.
 
 x**y is exp(y log x), which magnifies the logarithm's error by up to 700. So float32 works in float64, and
-float64 in pairs of floats. Moderate powers are then off by under half an ulp before their last rounding, which
-makes 10**2 exactly 100.
+float64 in pairs of floats. Moderate powers are then off by under half an ulp before their last rounding,
+which makes 10**2 exactly 100.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def rsqrt(x: Expr) -> Expr:
 
 
 def cbrt(x: Expr) -> Expr:
-    """With |x| = m 2**(3k + j) and |j| <= 1: a guess at the root of m 2**j, and one step of Halley's method."""
+    """With |x| = m 2**(3k + j) and |j| <= 1: a guess at the root of m 2**j, and one Halley step."""
     a, magic = abs(x), FORMATS[x.dtype].biased_magic
     m, e = split(a, 1)
     shifted = fma(e, 1 / 3, magic)
@@ -97,7 +97,7 @@ def _by_multiplying(x: Expr, y: float) -> Expr | None:
     if not (abs(y) <= _LONGEST_PRODUCT and (2 * y).is_integer()):
         return None
     count, has_root = int(abs(y)), not y.is_integer()
-    roundings = count - 1 + 2 * has_root + (y < 0)
+    roundings = count - 1 + 2 * has_root + 2 * (y < 0 and count + has_root > 1)
     if roundings > _MOST_ROUNDINGS and x.dtype is F64:
         return None
     dtype = F64 if roundings > _MOST_ROUNDINGS else x.dtype
@@ -107,8 +107,9 @@ def _by_multiplying(x: Expr, y: float) -> Expr | None:
         result = last if y > 0 else 1 / last
     elif y > 0:
         result = last * _whole_power(base, count)
-    else:  # four times the product is a normal float exactly where the result is one
-        result = 4 / (last * 4 * _whole_power(base, count))
+    else:  # the product alone can be subnormal where the result is finite, and four times it can overflow
+        almost_four = 4 - 2.0 ** (1 - FORMATS[dtype].fraction)
+        result = almost_four / (last * (_whole_power(base, count) * almost_four))
     result = convert(result, x.dtype)
     return select(equal(x, -math.inf), math.inf if y > 0 else 0, abs(result)) if has_root else result
 

@@ -45,7 +45,7 @@ def coefficients(name: str, dtype: DType) -> tuple[float, ...]:
 
 
 def polynomial(x: Expr, terms: Sequence[Operand]) -> Expr:
-    """`terms[0] + terms[1] * x + ...`. Long ones go by Estrin's scheme, where a squaring halves the latency."""
+    """`terms[0] + terms[1] * x + ...`. Long ones go by Estrin's scheme, for its shorter latency."""
     if len(terms) > 4:
         pairs = [fma(terms[i + 1], x, terms[i]) for i in range(0, len(terms) - 1, 2)]
         return polynomial(x * x, [*pairs, *terms[2 * len(pairs) :]])
