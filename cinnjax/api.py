@@ -138,8 +138,8 @@ def _disabled() -> bool:
 class _Renamed:
     """Calls `target`, or else `function`, and shows JAX the signature and source of `function`.
 
-    JAX keeps compiled code for as long as the function that it jitted lives, which is why `jax.jit(f)(x)` in a
-    loop compiles once. So these live as long as the user's function, and must not keep it alive in turn.
+    JAX keeps compiled code for as long as the function that it jitted lives, which is why `jax.jit(f)(x)` in
+    a loop compiles once. So these live as long as the user's function, and must not keep it alive in turn.
     """
 
     def __init__(self, function: Function, name: str, target: Function | None = None) -> None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import difflib
-import json
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, cast, get_args
+from urllib.parse import quote, unquote
 
 Backend = Literal["auto", "native", "xla"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
-_MARK = "cinnjax"
+_MARK = re.compile(rf"cinnjax\[({'|'.join(BACKENDS)})(?: allow=([^] ]*))?(?: deny=([^] ]*))?]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ def checked(backend: object, allow: object, deny: object, primitives: Collection
 
 
 def _names(option: str, value: object, primitives: Collection[str]) -> frozenset[str]:
-    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    names: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"{option} takes names of primitives, such as ['exp', 'gather'], not {name!r}")
@@ -52,16 +53,21 @@ def _names(option: str, value: object, primitives: Collection[str]) -> frozenset
 
 def mark(name: str, options: Options) -> str:
     """A jit's name is the one thing of ours that every JAX transformation carries along."""
-    allow = None if options.allow is None else sorted(options.allow)
-    return _MARK + json.dumps([options.backend, allow, sorted(options.deny)], separators=(",", ":")) + name
+    fields = [options.backend]
+    for option, names in ("allow", options.allow), ("deny", options.deny or None):
+        if names is not None:
+            fields.append(f"{option}={','.join(quote(name, safe='') for name in sorted(names))}")
+    return f"cinnjax[{' '.join(fields)}]{name}"
 
 
 def unmark(marked: str) -> tuple[str, Options | None]:
     """The inverse of `mark`. Any other name comes back as it is, with no options."""
-    before, found, _ = marked.partition(_MARK + '["')
-    if not found:
+    if (found := _MARK.search(marked)) is None:
         return marked, None
-    (backend, allow, deny), end = json.JSONDecoder().raw_decode(marked, len(before) + len(_MARK))
-    return before + marked[end:], Options(
-        backend, None if allow is None else frozenset(allow), frozenset(deny)
-    )
+    backend, allow, deny = found.groups()
+
+    def names(text: str) -> frozenset[str]:
+        return frozenset(map(unquote, filter(None, text.split(","))))
+
+    options = Options(cast(Backend, backend), None if allow is None else names(allow), names(deny or ""))
+    return marked[: found.start()] + marked[found.end() :], options

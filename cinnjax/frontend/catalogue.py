@@ -13,35 +13,35 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 """From the simplest up. A group has the kind of its least simple equation."""
 
 CHEAP_ARITHMETIC = frozenset(
-    """abs add add_any and ceil clamp convert_element_type eq eq_to floor ge gt integer_pow is_finite le le_to lt
-    lt_to max min mul ne neg not or select_n shift_left shift_right_arithmetic shift_right_logical sign square sub
-    xor""".split()
+    """abs add add_any and ceil clamp convert_element_type eq eq_to floor ge gt integer_pow is_finite le le_to
+    lt lt_to max min mul ne neg not or select_n shift_left shift_right_arithmetic shift_right_logical sign
+    square sub xor""".split()
 )
 
 RESHAPES = frozenset({"reshape", "squeeze", "random_wrap", "random_unwrap", "pvary"})
 """These leave every element where it is in memory."""
 
 _NAMES: dict[Kind, str] = {
-    "element-wise": f"""{" ".join(CHEAP_ARITHMETIC)} acos acosh asin asinh atan atan2 atanh cbrt clz constant cos
-        cosh digamma div erf erf_inv erfc exp exp2 expm1 lgamma log log1p logistic nextafter population_count pow
-        pvary random_fold_in random_seed random_unwrap random_wrap reduce_precision rem round rsqrt sin sinh sqrt
-        tan tanh threefry2x32""",
+    "element-wise": f"""{" ".join(CHEAP_ARITHMETIC)} acos acosh asin asinh atan atan2 atanh cbrt clz constant
+        cos cosh digamma div erf erf_inv erfc exp exp2 expm1 lgamma log log1p logistic nextafter
+        population_count pow pvary random_fold_in random_seed random_unwrap random_wrap reduce_precision rem
+        round rsqrt sin sinh sqrt tan tanh threefry2x32""",
     "broadcast": "broadcast_in_dim iota random_bits random_split",
     "injective": """bitcast_convert_type concatenate dynamic_slice dynamic_update_slice gather pad reshape rev
         slice split squeeze stack tile transpose unstack""",
     "reduction": """argmax argmin conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum dot_general
         reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_window_max reduce_window_min
-        reduce_window_sum reduce_xor resize scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub
-        select_and_scatter_add sort top_k""",
-    "loop": "cholesky cond lu lu_pivots_to_permutation scan triangular_solve while",
+        reduce_window_sum reduce_xor resize scatter scatter-add scatter-max scatter-min scatter-mul
+        scatter-sub select_and_scatter_add sort top_k""",
+    "loop": "cholesky cond lu lu_pivots_to_permutation random_gamma scan triangular_solve while",
 }
 SUPPORTED: dict[str, Kind] = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 _REFUSED = {
     "a callback": "debug_callback debug_print io_callback pure_callback",
-    "a library call": """approx_top_k call_exported cholesky_update custom_partitioning eig eigh ffi_call fft geqp3
-        geqrf hessenberg householder_product ormqr pallas_call qr ragged_dot_general rng_bit_generator rng_uniform
-        schur svd tridiagonal tridiagonal_solve""",
+    "a library call": """approx_top_k call_exported cholesky_update custom_partitioning eig eigh ffi_call fft
+        geqp3 geqrf hessenberg householder_product ormqr pallas_call qr ragged_dot_general rng_bit_generator
+        rng_uniform schur svd tridiagonal tridiagonal_solve""",
     "a barrier to optimisation": "optimization_barrier",
     "it places or lays out data": "device_put layout_constraint relayout reshard sharding_constraint",
     "it maps a function over devices": "shard_map",

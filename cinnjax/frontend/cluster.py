@@ -1,9 +1,9 @@
 """Merges supported nodes into the fewest groups that leave no cycle, in near-linear time.
 
-Nodes run in phases: XLA's in the even ones, and ours in the odd ones, each of which is one group. No node has an
-earlier phase than its operands, so there is no cycle. With every node first placed as early as it can be, each
-group reaches the next through one of XLA's nodes, so no two could merge. What is free to move then sinks to the
-group that uses it, if that saves storing a value.
+Nodes run in phases: XLA's in the even ones, and ours in the odd ones, each of which is one group. No node has
+an earlier phase than its operands, so there is no cycle. With every node first placed as early as it can be,
+each group reaches the next through one of XLA's nodes, so no two could merge. What is free to move then sinks
+to the group that uses it, if that saves storing a value.
 """
 
 from __future__ import annotations

@@ -26,7 +26,8 @@ Aval: TypeAlias = Any
 Atom: TypeAlias = core.Var | core.Literal
 Rule: TypeAlias = Callable[..., Any]
 
-_ONE_CLASS = core.ClosedJaxpr is core.Jaxpr
+_ClosedJaxpr: Any = vars(core)["ClosedJaxpr"]
+_ONE_CLASS = _ClosedJaxpr is core.Jaxpr
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
@@ -34,12 +35,12 @@ _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def is_jaxpr(value: object) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+    return isinstance(value, core.Jaxpr | _ClosedJaxpr)
 
 
 def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:
     """The equations and variables of a jaxpr, and the values of its `constvars`."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, _ClosedJaxpr) else (jaxpr, ())
 
 
 def new_jaxpr(
@@ -55,7 +56,7 @@ def new_jaxpr(
         return core.Jaxpr(
             list(constants), invars, outvars, eqns, debug_info=info, consts=[*constants.values()]
         )
-    return core.ClosedJaxpr(
+    return _ClosedJaxpr(
         core.Jaxpr(list(constants), invars, outvars, eqns, debug_info=info), [*constants.values()]
     )
 
@@ -66,7 +67,7 @@ def edited(
     """A jaxpr without constants that can stand where `jaxpr` stood."""
     old, _ = opened(jaxpr)
     new = core.Jaxpr([], invars, outvars, eqns, old.effects, old.debug_info)
-    return new if old is jaxpr else core.ClosedJaxpr(new, [])
+    return new if old is jaxpr else _ClosedJaxpr(new, [])
 
 
 def new_equation(
@@ -164,7 +165,7 @@ def is_array(aval: Aval) -> bool:
 
 
 def is_threefry_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and dtype._impl.name == "threefry2x32"
+    return jax.numpy.issubdtype(dtype, jax.dtypes.prng_key) and dtype._impl.name == "threefry2x32"
 
 
 # Source lines
@@ -219,7 +220,7 @@ def primitive_named(name: str) -> core.Primitive | None:
 
 
 def wrap_jit_lowering(wrapper: Rule) -> bool:
-    """Makes `wrapper(rule, ctx, *args, **params)` jit's lowering rule. False if JAX no longer shows its own."""
+    """Makes `wrapper(rule, ctx, *args, **params)` jit's lowering rule. False if JAX hides its own."""
     try:
         rule = private_mlir._lowerings[primitives.jit_p].rule
     except (AttributeError, KeyError):
@@ -260,7 +261,7 @@ def lower_inline(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, **_: A
         mlir.ir_constant(value, const_lowering=ctx.const_lowering, aval=var.aval)
         for var, value in zip(inner.constvars, values, strict=True)
     ]
-    outputs, _ = mlir.jaxpr_subcomp(
+    outputs, _tokens = mlir.jaxpr_subcomp(
         ctx.module_context,
         inner,
         ctx.name_stack,

@@ -1,7 +1,7 @@
 """Finds the inputs that a group may overwrite.
 
-XLA keeps any alias correct, by copying the input first unless data dependences show that all its other readers
-are done. So a wrong answer here costs a copy, and an input counts as dying only on the same proof.
+XLA keeps any alias correct, by copying the input first unless data dependences show that all its other
+readers are done. So a wrong answer here costs a copy, and an input counts as dying only on the same proof.
 """
 
 from __future__ import annotations

@@ -44,8 +44,8 @@ class _Flat:
     def inline(self, jaxpr: Jaxpr, arguments: Sequence[Atom], call: Any, *, own_lines: bool) -> list[Atom]:
         """Appends a copy of `jaxpr` with new variables, and returns its results.
 
-        JAX traces each of its own functions once, so their equations remember the first caller in the process.
-        Those take their line from `call` instead.
+        JAX traces each of its own functions once, so their equations remember the first caller in the
+        process. Those take their line from `call` instead.
         """
         inner, values = compat.opened(jaxpr)
         renamed: dict[Var, Atom] = dict(zip(inner.invars, arguments, strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jax.extend.core import JaxprEqn
 
-from cinnjax.frontend import catalogue, jaxprs, limits
+from cinnjax.frontend import catalogue, jaxprs, limits, support
 from cinnjax.frontend.group import Group
 
 _FREE = catalogue.RESHAPES | {"broadcast_in_dim", "constant", "iota"}
@@ -23,10 +23,7 @@ def hopeless(group: Group) -> str | None:
     working = [eqn for eqn in eqns if eqn.primitive.name not in _FREE]
     if len(working) <= 1 and all(eqn.primitive.name in _ONE_PASS for eqn in working):
         return "no gain expected: a single cheap operation has nothing to fuse with"
-    may_loop = any(
-        catalogue.SUPPORTED.get(e.primitive.name) == "loop" and e.primitive.name != "cond" for e in eqns
-    )
-    if not may_loop and sum(map(_work, working)) < limits.TINY_WORK:
+    if not any(map(support.loops, working)) and sum(map(_work, working)) < limits.TINY_WORK:
         return "no gain expected: too little work to pay for a call"
     return None
 

@@ -100,9 +100,9 @@ class Group:
 class Partition:
     """A flat jaxpr as `steps`, in an order in which they can run.
 
-    A step is a group, or an equation for XLA. Constants, broadcasts and reshapes that XLA needs are steps with no
-    refusal, and may be in groups as well. `bodies` has the partitions inside steps that are loops, branches or
-    calls, in the order of `jaxprs.bodies`.
+    A step is a group, or an equation for XLA. Constants, broadcasts and reshapes that XLA needs are steps
+    with no refusal, and may be in groups as well. `bodies` has the partitions inside steps that are loops,
+    branches or calls, in the order of `jaxprs.bodies`.
     """
 
     jaxpr: compat.Jaxpr

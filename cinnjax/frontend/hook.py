@@ -50,6 +50,8 @@ class _Captured(Exception):
 
 
 _capturing = contextvars.ContextVar("capturing", default=False)
+# Set inside a fused function, whose partition has already covered the fused functions that it calls.
+_partitioned = contextvars.ContextVar("partitioned", default=False)
 
 
 @functools.cache
@@ -82,17 +84,21 @@ def _lower_jit(
     **params: Any,
 ) -> Any:
     name, options = unmark(name)
-    if options is not None and (platform := compat.lowering_platform(ctx)) is not None:
-        donated, devices = tuple(params["donated_invars"]), compat.partitioned_devices(ctx)
-        program = Program(name, jaxpr, options, platform, donated, devices)
-        if _capturing.get():
-            raise _Captured(program)
-        # One function may be called many times in a module, and JAX emits it once only if it is the same object.
-        known = ctx.module_context.cached_primitive_lowerings
-        if program not in known:
-            known[program] = _fused(program)
-        jaxpr = known[program]
-    return jax_rule(ctx, *args, name=name, jaxpr=jaxpr, **params)
+    if options is None or _partitioned.get() or (platform := compat.lowering_platform(ctx)) is None:
+        return jax_rule(ctx, *args, name=name, jaxpr=jaxpr, **params)
+    donated, devices = tuple(params["donated_invars"]), compat.partitioned_devices(ctx)
+    program = Program(name, jaxpr, options, platform, donated, devices)
+    if _capturing.get():
+        raise _Captured(program)
+    # A module may call one function many times, and JAX emits it once only if it is the same object.
+    known = ctx.module_context.cached_primitive_lowerings
+    if program not in known:
+        known[program] = _fused(program)
+    token = _partitioned.set(True)
+    try:
+        return jax_rule(ctx, *args, name=name, jaxpr=known[program], **params)
+    finally:
+        _partitioned.reset(token)
 
 
 def _fused(program: Program) -> compat.Jaxpr:

@@ -38,7 +38,8 @@ def with_bodies(eqn: JaxprEqn, new: Iterable[Jaxpr]) -> JaxprEqn:
         params[name] = (
             tuple(next(rest) for _ in params[name]) if isinstance(params[name], tuple) else next(rest)
         )
-    return eqn.replace(params=params)
+    replaced: JaxprEqn = eqn.replace(params=params)
+    return replaced
 
 
 def walk(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:

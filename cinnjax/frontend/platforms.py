@@ -20,8 +20,9 @@ from cinnjax.frontend.group import Group
 class Platform:
     """The functions import their runtime when they are first called, which keeps `import cinnjax` quick.
 
-    `unserved` tells why this machine cannot run kernels; what it raises is the user's to fix. `compile` returns the
-    lowering rule that calls a group's code, on one device's arrays and with keys as words, or raises `Declined`.
+    `unserved` tells why this machine cannot run kernels; what it raises is the user's to fix. `compile`
+    returns the lowering rule that calls a group's code, on one device's arrays and with keys as words, or
+    raises `Declined`.
     """
 
     unserved: Callable[[], str | None]

@@ -1,4 +1,4 @@
-"""Primitives of our own. They exist only while JAX lowers a function, so they need no derivative or batch rule."""
+"""Primitives of our own. They exist only while JAX lowers, so they need no derivative or batching rule."""
 
 from __future__ import annotations
 

@@ -14,7 +14,6 @@ from cinnjax.frontend import compat, gain, jaxprs, sharding
 from cinnjax.frontend.group import Group, Partition
 from cinnjax.frontend.platforms import PLATFORMS
 from cinnjax.frontend.primitives import group_p, kernel_p
-from cinnjax.options import unmark
 
 _log = logging.getLogger("cinnjax")
 
@@ -42,10 +41,7 @@ def _nested(eqn: JaxprEqn, partition: Partition, platform: str) -> JaxprEqn | No
     bodies = [rewrite(part, platform) for part in parts]
     if all(body is None for body in bodies):
         return None
-    eqn = jaxprs.with_bodies(eqn, [body or part.jaxpr for body, part in zip(bodies, parts, strict=True)])
-    if eqn.primitive.name == "jit":
-        eqn.params["name"] = unmark(eqn.params["name"])[0]
-    return eqn
+    return jaxprs.with_bodies(eqn, [body or part.jaxpr for body, part in zip(bodies, parts, strict=True)])
 
 
 def _call(group: Group, platform: str) -> JaxprEqn | None:

@@ -1,7 +1,7 @@
 """Gives each equation of a flat jaxpr its role: a member of a group, a follower, or XLA's.
 
-A follower is so cheap that it is better repeated than stored: a small constant, an iota, a broadcast, a reshape.
-It belongs to no one group. Each group that needs it gets a copy, and so does XLA.
+A follower is so cheap that it is better repeated than stored: a small constant, an iota, a broadcast, a
+reshape. It belongs to no one group. Each group that needs it gets a copy, and so does XLA.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from cinnjax.frontend import catalogue, compat, jaxprs, limits, sharding, support
@@ -25,7 +26,7 @@ _FOLDED_INTO_PRODUCTS = catalogue.RESHAPES | {"transpose", "convert_element_type
 
 @dataclass(frozen=True, slots=True)
 class Roles:
-    """An equation in neither `members` nor `followers` is XLA's, and has a refusal unless it is a constant."""
+    """Any other equation than `members` and `followers` is XLA's: a refused one, or a large constant."""
 
     members: set[JaxprEqn]
     followers: set[JaxprEqn]
@@ -40,7 +41,8 @@ def assign(jaxpr: compat.Jaxpr, options: Options, devices: int) -> Roles:
     if options.backend == "auto":
         refused |= _folded_constants(eqns, refused)
 
-    members, followers = set(), set()
+    members: set[JaxprEqn] = set()
+    followers: set[JaxprEqn] = set()
     computed: set[Var] = set()  # by members, or views of those
     patterns: set[Var] = set()  # made from nothing that is stored
     copies: dict[Var, int] = {}  # how many equations a copy of a follower takes
@@ -49,7 +51,7 @@ def assign(jaxpr: compat.Jaxpr, options: Options, devices: int) -> Roles:
             refused.pop(eqn, None)
         elif eqn not in refused:
             name, operands = eqn.primitive.name, variables(eqn.invars)
-            is_pattern = name in _PATTERNS and patterns.issuperset(operands)
+            is_pattern = name in _PATTERNS and patterns.issuperset(operands) and not _may_contract(eqn)
             count = 1 + sum(copies.get(v, 0) for v in set(operands))
             follows = (
                 is_pattern or name in _VIEWS or _keeps_its_type(eqn)
@@ -69,6 +71,12 @@ def assign(jaxpr: compat.Jaxpr, options: Options, devices: int) -> Roles:
 
 def _is_large(constant: JaxprEqn) -> bool:
     return elements(constant.outvars[0]) > limits.EMBEDDED_ELEMENTS
+
+
+def _may_contract(eqn: JaxprEqn) -> bool:
+    """Copies of a product could differ in their bits, if only one of them became a fused multiply-add."""
+    is_product = eqn.primitive.name in ("mul", "square", "integer_pow")
+    return is_product and jnp.issubdtype(jaxprs.dtype(eqn.outvars[0]), jnp.floating)
 
 
 def _keeps_its_type(eqn: JaxprEqn) -> bool:
@@ -123,7 +131,8 @@ def _is_absorbed(eqn: JaxprEqn) -> bool:
 
 def _folded_constants(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal]) -> dict[JaxprEqn, Refusal]:
     """Work on large constants alone, which XLA does once, when it compiles."""
-    folded, constants = {}, set()
+    folded = {}
+    constants: set[Var] = set()
     for eqn in eqns:
         operands = variables(eqn.invars)
         if eqn.primitive is constant_p:

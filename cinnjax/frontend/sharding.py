@@ -72,7 +72,11 @@ def _is_local(eqn: JaxprEqn) -> bool:
     if name in _ALONG_GIVEN_AXES:
         given = next(params[key] for key in _AXES_PARAMETERS if key in params)
         axes = given if isinstance(given, tuple) else (given,)
-        return all(cuts.keys().isdisjoint(axes) and cuts == operands[0] for cuts in operands)
+        kept = [
+            axis for axis in range(len(shapes[0])) if axis not in axes or len(result_shape) == len(shapes[0])
+        ]
+        whole = all(cuts.keys().isdisjoint(axes) and cuts == operands[0] for cuts in operands)
+        return whole and result == {kept.index(axis): names for axis, names in operands[0].items()}
     match name:
         case "broadcast_in_dim":
             return follows(0, params["broadcast_dimensions"])
@@ -81,11 +85,11 @@ def _is_local(eqn: JaxprEqn) -> bool:
         case "iota":
             return params["dimension"] not in result
         case "reshape":
-            kept = max(result | operands[0]) + 1
+            outer = max(result | operands[0]) + 1
             return (
                 params["dimensions"] is None
                 and result == operands[0]
-                and shapes[0][:kept] == result_shape[:kept]
+                and shapes[0][:outer] == result_shape[:outer]
             )
         case "slice":
             return result == operands[0] and all(shapes[0][axis] == result_shape[axis] for axis in result)
@@ -124,7 +128,11 @@ def _has_no_mesh(aval: Aval) -> bool:
 def _local_type(aval: Aval) -> Aval:
     if _has_no_mesh(aval):
         return aval
-    return compat.array_type(aval.sharding.shard_shape(aval.shape), aval.dtype, aval.weak_type)
+    shape = list(aval.shape)
+    for axis, names in _cuts(aval).items():
+        for name in names if isinstance(names, tuple) else [names]:
+            shape[axis] //= aval.sharding.mesh.shape[name]
+    return compat.array_type(shape, aval.dtype, aval.weak_type)
 
 
 def _local_params(eqn: JaxprEqn) -> dict[str, Any]:

@@ -28,6 +28,10 @@ def heavy_operation(lowered: ir.Module) -> str | None:
     return None
 
 
+def has_loop(lowered: ir.Module) -> bool:
+    return bool(_operations(lowered, {"stablehlo.while"}))
+
+
 @functools.cache
 def _rules() -> dict[Primitive, compat.Rule]:
     """As lowering rules, decompositions also reach into loops and into other primitives' own rules."""

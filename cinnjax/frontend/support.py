@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, Var
@@ -35,6 +35,14 @@ def obstacle(eqn: JaxprEqn, options: Options) -> tuple[JaxprEqn, str] | None:
     return None if why is None else (eqn, why)
 
 
+def loops(eqn: JaxprEqn) -> bool:
+    """Whether a supported equation may do far more work than the size of its arrays shows."""
+    name = eqn.primitive.name
+    if name not in catalogue.SUPPORTED:
+        return _lowered(eqn).has_loop
+    return catalogue.SUPPORTED[name] == "loop" and name != "cond"
+
+
 def _reason(eqn: JaxprEqn, options: Options) -> str | None:
     name = eqn.primitive.name
     if eqn.primitive is not constant_p:
@@ -51,10 +59,10 @@ def _reason(eqn: JaxprEqn, options: Options) -> str | None:
     for atom in (*eqn.invars, *eqn.outvars):
         if why := _type_reason(atom.aval):
             return why
-    if eqn.params.get("accuracy") is not None:
-        return "it asks XLA for a given accuracy"
+    if isinstance(eqn.params.get("accuracy"), jax.lax.Tolerance):
+        return "it asks for a given tolerance"
     if name not in catalogue.SUPPORTED or not (eqn.primitive is constant_p or _is_well_known(eqn.primitive)):
-        return _reason_from_lowering(eqn)
+        return _lowered(eqn).reason
     return _SHAPE_RULES[name](eqn) if name in _SHAPE_RULES else None
 
 
@@ -75,13 +83,20 @@ def _type_reason(aval: compat.Aval) -> str | None:
     return None
 
 
-def _reason_from_lowering(eqn: JaxprEqn) -> str | None:
+class _Lowered(NamedTuple):
+    """What the StableHLO of a primitive shows."""
+
+    reason: str | None
+    has_loop: bool = False
+
+
+def _lowered(eqn: JaxprEqn) -> _Lowered:
     operands, results = (tuple(v.aval for v in atoms) for atoms in (eqn.invars, eqn.outvars))
     return _judge(eqn.primitive, operands, results, tuple(sorted(eqn.params.items())), eqn.ctx)
 
 
 @functools.lru_cache(maxsize=1024)
-def _judge(primitive: Any, operands: Any, results: Any, params: Any, context: Any) -> str | None:
+def _judge(primitive: Any, operands: Any, results: Any, params: Any, context: Any) -> _Lowered:
     from cinnjax import importer
 
     invars, outvars = [Var(aval) for aval in operands], [Var(aval) for aval in results]
@@ -90,8 +105,10 @@ def _judge(primitive: Any, operands: Any, results: Any, params: Any, context: An
         module = stablehlo.module(compat.new_jaxpr(invars, outvars, [eqn]))
     except Exception as error:
         # It may need a mesh or another platform. If it is simply broken, JAX will say so when it lowers it.
-        return f"it cannot be lowered on its own ({type(error).__name__})"
-    return importer.unsupported(module) or stablehlo.heavy_operation(module)
+        return _Lowered(f"it cannot be lowered on its own ({type(error).__name__})")
+    return _Lowered(
+        stablehlo.heavy_operation(module) or importer.unsupported(module), stablehlo.has_loop(module)
+    )
 
 
 def _shape_rule(*names: str) -> Callable[[_ShapeRule], _ShapeRule]:
@@ -127,7 +144,7 @@ def _convolution(eqn: JaxprEqn) -> str | None:
     depthwise = (
         channels == 1 and filters == eqn.params["feature_group_count"] and taps <= limits.DEPTHWISE_TAPS
     )
-    # The gradient of a depthwise filter has the whole image as its window, and the filter's taps as its outputs.
+    # A depthwise filter's gradient has the whole image as its window, and the taps as its outputs.
     outputs = jaxprs.elements(eqn.outvars[0])
     depthwise |= 1 < filters == eqn.params["batch_group_count"] and outputs <= filters * limits.DEPTHWISE_TAPS
     if depthwise or taps <= limits.FEW_TAPS or taps * outputs <= limits.SMALL_CONVOLUTION_MULTIPLIES:
@@ -154,4 +171,4 @@ def _matrix(eqn: JaxprEqn) -> str | None:
 @_shape_rule("scatter")
 def _scatter(eqn: JaxprEqn) -> str | None:
     """`x.at[i].apply(f)` holds a function of the user's."""
-    return None if eqn.params["update_jaxpr"] is None else _reason_from_lowering(eqn)
+    return None if eqn.params["update_jaxpr"] is None else _lowered(eqn).reason

@@ -1,4 +1,4 @@
-"""Plain JAX code for primitives that XLA would hand to a library. It is used only in groups that we compile."""
+"""Plain JAX code for primitives that XLA would hand to a library, used only in groups that we compile."""
 
 from __future__ import annotations
 

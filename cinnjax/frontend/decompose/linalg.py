@@ -1,7 +1,8 @@
 """Factorisations and solves of small matrices, as unrolled whole-array code over any leading batch axes.
 
-Positions are static, and a row chosen by data is picked with selects, so a batch can run across the lanes of a
-vector. Selects also stand where a product with zero would do, as that would spread NaN where LAPACK does not.
+Positions are static, and a row chosen by data is picked with selects, so a batch can run across the lanes of
+a vector. Selects also stand where a product with zero would do, as that would spread NaN where LAPACK does
+not.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from jax import Array, lax
 
 
 def cholesky(a: Array) -> Array:
-    """Reads the lower triangle. Like LAPACK under JAX, gives NaN throughout unless `a` is positive definite."""
+    """Reads the lower triangle. As in JAX, the result is all NaN unless `a` is positive definite."""
     n = a.shape[-1]
     if a.size == 0:
         return a

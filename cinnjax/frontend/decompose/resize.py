@@ -1,7 +1,8 @@
 """`jax.image.resize` as a gather of the few inputs that each output reads.
 
-JAX multiplies each axis by a dense, mostly zero matrix that depends on shapes alone. We evaluate that matrix and
-keep its non-zero entries, so every method has JAX's own weights, under `vmap` and transposed by `grad` as well.
+JAX multiplies each axis by a dense, mostly zero matrix that depends on shapes alone. We evaluate that matrix
+and keep its non-zero entries, so every method has JAX's own weights, under `vmap` and transposed by `grad` as
+well.
 """
 
 from __future__ import annotations
