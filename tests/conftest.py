@@ -7,6 +7,10 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-widths", action="store_true", help="run every operation at every vector width")
+
+
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::cinnjax.errors.FallbackWarning")
     config.addinivalue_line("markers", "linux: needs Linux's process interfaces")

@@ -51,9 +51,9 @@ def host_with(vector_bits=None, threads=None):
 # Running our kernels
 
 
-def lower_natively(fn, *args, **options):
+def lower_natively(fn, *args, backend="native", **options):
     # A new function each time, or JAX would reuse what it lowered for another host.
-    return cinnjax.fuse(lambda *args: fn(*args), backend="native", **options).lower(*args)
+    return cinnjax.fuse(lambda *args: fn(*args), backend=backend, **options).lower(*args)
 
 
 def left_to_xla(lowered):

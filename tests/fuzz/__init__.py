@@ -1,0 +1,1 @@
+"""A fuzzer of whole programs. Run `python -m tests.fuzz --help`."""

@@ -1,0 +1,68 @@
+"""Every operation of the catalogue runs on our kernels alone, and matches un-jitted JAX or NumPy."""
+
+import itertools
+
+import jax
+import pytest
+
+from tests.ops import cinn, combining, control, elementwise, indexing
+from tests.support import VECTOR_BITS, host_with, lower_natively, run_natively
+
+FAMILIES = elementwise.FAMILIES | combining.FAMILIES | indexing.FAMILIES | control.FAMILIES
+
+# Cases that share a compile. More save time, until the group grows past what we compile in one piece.
+BATCH_SIZES = {"exact": 24, "elementary": 7, "special": 3, "loops": 3, "carries": 2, "linalg": 2}
+USUAL_BATCH_SIZE = 4
+
+
+def batches():
+    for family, cases in FAMILIES.items():
+        size = BATCH_SIZES.get(family, USUAL_BATCH_SIZE)
+        for x64 in (False, True):
+            alike = [case for case in cases if case.needs_x64 == x64]
+            for start in range(0, len(alike), size):
+                yield f"{family}: {alike[start].name}", alike[start : start + size]
+
+
+def pytest_generate_tests(metafunc):
+    if "batch" in metafunc.fixturenames:
+        # The widths take turns, unless all are asked for.
+        turns = [VECTOR_BITS] if metafunc.config.getoption("all_widths") else [[bits] for bits in VECTOR_BITS]
+        runs = [
+            pytest.param(batch, bits, id=f"{name}-{bits}")
+            for (name, batch), widths in zip(batches(), itertools.cycle(turns))
+            for bits in widths
+        ]
+        metafunc.parametrize("batch, vector_bits", runs)
+
+
+def check(cases):
+    def together(*args):
+        return [case.fn(*own) for case, own in zip(cases, args, strict=True)]
+
+    with jax.enable_x64(cases[0].needs_x64):
+        results = run_natively(together, *(case.args for case in cases), whole=True)
+        for case, result in zip(cases, results, strict=True):
+            case.compare(result, case.expected())
+
+
+def test_operations(batch, vector_bits):
+    with host_with(vector_bits):
+        try:
+            check(batch)
+        except Exception as together:
+            alone = {}
+            for case in batch:
+                try:
+                    check([case])
+                except Exception as error:
+                    error.add_note(f"in the case {case.name!r}")
+                    alone[case.name] = error
+            message = f"failed: {'; '.join(alone) or 'only when compiled together'}"
+            raise ExceptionGroup(message, list(alone.values()) or [together]) from None
+
+
+@pytest.mark.parametrize("case", cinn.OPERATORS, ids=lambda case: case.name)
+def test_an_operator_of_cinn_is_one_group_with_its_neighbours(case):
+    assert lower_natively(case.fn, *case.args).as_text().count("custom_call @cinnjax") == 1
+    check([case])
