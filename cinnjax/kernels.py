@@ -31,11 +31,20 @@ class Kernel:
     def schedule(self) -> str:
         loops = [stmt for stmt in statements(self.body) if isinstance(stmt, For)]
         chunks = [loop.trips for loop in loops if loop.kind is Kind.CHUNKS]
-        lanes = max((loop for loop in loops if loop.kind is Kind.LANES), key=lambda loop: loop.trips, default=None)
+        lanes = max(
+            (loop for loop in loops if loop.kind is Kind.LANES), key=lambda loop: loop.trips, default=None
+        )
         notes = [f"{max(chunks)} chunks in parallel" if chunks else "one thread"]
         if lanes:
-            inner = [s for s in statements(lanes.body) if isinstance(s, While) or (isinstance(s, For) and s.axis.attr != "tile")]
-            notes.append(f"{lanes.trips} lanes " + ("across items that each run their own loops" if inner else "along the innermost axis"))
+            inner = [
+                s
+                for s in statements(lanes.body)
+                if isinstance(s, While) or (isinstance(s, For) and s.axis.attr != "tile")
+            ]
+            notes.append(
+                f"{lanes.trips} lanes "
+                + ("across items that each run their own loops" if inner else "along the innermost axis")
+            )
         else:
             notes.append("scalar")
         if any(loop.kind is Kind.TRANSPOSE for loop in loops):

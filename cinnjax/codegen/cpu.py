@@ -46,7 +46,9 @@ def emit(program: Program, cpu: Cpu) -> Emitted:
 class _Function(VectorStatements):
     """`offsets` are places in scratch memory that all threads see. A task's own arena starts at `own`."""
 
-    def __init__(self, module: Module, arguments: Sequence[Buffer], threads: int, tasks: dict[Stmt, str]) -> None:
+    def __init__(
+        self, module: Module, arguments: Sequence[Buffer], threads: int, tasks: dict[Stmt, str]
+    ) -> None:
         super().__init__(module)
         self.arguments, self.threads, self.tasks = arguments, threads, tasks
         self.positions = {buffer: n for n, buffer in enumerate(arguments)}
@@ -56,7 +58,9 @@ class _Function(VectorStatements):
         self.own = "0"
 
     def argument(self, position: int) -> str:
-        return self.pure(f"load ptr, ptr {self.pure(f'getelementptr ptr, ptr %buffers, i64 {position}', 0)}", 0)
+        return self.pure(
+            f"load ptr, ptr {self.pure(f'getelementptr ptr, ptr %buffers, i64 {position}', 0)}", 0
+        )
 
     def scratch(self, *offsets: int | str) -> str:
         pointer = self.argument(len(self.arguments))
@@ -67,7 +71,11 @@ class _Function(VectorStatements):
     def pointer(self, buffer: Buffer) -> str:
         if buffer in self.pointers or buffer.data is not None:
             return super().pointer(buffer)
-        return self.argument(self.positions[buffer]) if buffer in self.positions else self.scratch(self.offsets[buffer])
+        return (
+            self.argument(self.positions[buffer])
+            if buffer in self.positions
+            else self.scratch(self.offsets[buffer])
+        )
 
     def reserve(self, buffer: Buffer, size: int) -> None:
         fits = size <= _STACK_BUFFER and self.stack_bytes + size <= _STACK_TOTAL
@@ -91,12 +99,17 @@ class _Function(VectorStatements):
             return super().loop(loop)
         inner = list(statements(loop.body))
         bound = {loop.axis, *[stmt.axis for stmt in inner if isinstance(stmt, For)]}
-        free = list({axis: None for stmt in inner for operand in stmt.operands for axis in operand.axes - bound})
+        free = list(
+            {axis: None for stmt in inner for operand in stmt.operands for axis in operand.axes - bound}
+        )
 
         task = _Function(self.module, self.arguments, self.threads, self.tasks)
         task.offsets = dict(self.offsets)
         task.do("%buffers = load ptr, ptr %environment")
-        start, each, *values = (task.get(f"load i64, ptr {task.get(f'getelementptr i64, ptr %environment, i64 {n + 1}')}") for n in range(2 + len(free)))
+        start, each, *values = (
+            task.get(f"load i64, ptr {task.get(f'getelementptr i64, ptr %environment, i64 {n + 1}')}")
+            for n in range(2 + len(free))
+        )
         task.own = task.get(f"add i64 {start}, {task.get(f'mul i64 {each}, %worker')}")
         for axis, text in zip([loop.axis, *free], ["%chunk", *values], strict=True):
             task.bind(axis, Value(I64, [text], 0))
@@ -105,11 +118,19 @@ class _Function(VectorStatements):
         task.define(f"internal void @{name}(ptr %environment, i64 %chunk, i64 %worker)")
 
         workers, environment = min(self.threads, loop.trips), self.slot(f"[{3 + len(free)} x i64]")
-        fields = [self.arena.take(loop, workers * task.arena.size), task.arena.size, *[self.value(a).text for a in free]]
+        fields = [
+            self.arena.take(loop, workers * task.arena.size),
+            task.arena.size,
+            *[self.value(a).text for a in free],
+        ]
         self.arena.release(loop)
         self.do(f"store ptr %buffers, ptr {environment}")
         for n, field in enumerate(fields):
-            self.do(f"store i64 {field}, ptr {self.get(f'getelementptr i64, ptr {environment}, i64 {n + 1}')}")
-        self.do(f"call void @cinnjax_parallel(ptr %pool, ptr @{name}, ptr {environment}, i64 {loop.trips}, i64 {workers})")
+            self.do(
+                f"store i64 {field}, ptr {self.get(f'getelementptr i64, ptr {environment}, i64 {n + 1}')}"
+            )
+        self.do(
+            f"call void @cinnjax_parallel(ptr %pool, ptr @{name}, ptr {environment}, i64 {loop.trips}, i64 {workers})"
+        )
         for buffer in loop.writes:
             self.forget(buffer)

@@ -17,7 +17,9 @@ def cold_lanes(module: Module, function: Function, width: int) -> str:
         result, vector = (llvm_type(function.results[0].dtype, lanes) for lanes in (1, width))
         kinds = [(llvm_type(p.dtype), llvm_type(p.dtype, width)) for p in function.params]
         params = "".join(f", {kind} %a{n}" for n, (_, kind) in enumerate(kinds))
-        extracts = "\n  ".join(f"%x{n} = extractelement {kind} %a{n}, i64 %lane" for n, (_, kind) in enumerate(kinds))
+        extracts = "\n  ".join(
+            f"%x{n} = extractelement {kind} %a{n}, i64 %lane" for n, (_, kind) in enumerate(kinds)
+        )
         module.definitions.append(f"""define internal {vector} {name}(<{width} x i1> %mask, {vector} %usual{params}) noinline nounwind {{
 entry:
   br label %next
@@ -75,5 +77,7 @@ def transposer(module: Module, dtype: DType, width: int, length: int, inward: bo
     w.do(f"store i64 {w.get(f'add i64 {wanted}, {columns}')}, ptr {counter}")
     w.do(f"br i1 {w.get(f'icmp slt i64 {wanted}, {last_start}')}, label %square, label %done")
     w.do("done:")
-    w.define(f"internal void {name}(ptr %rows, i64 %stride, i64 %count, ptr %tile, i64 %pitch, i64 %length) noinline")
+    w.define(
+        f"internal void {name}(ptr %rows, i64 %stride, i64 %count, ptr %tile, i64 %pitch, i64 %length) noinline"
+    )
     return name

@@ -37,18 +37,24 @@ class Vectors:
         return f"<{count or self.width} x {self.element}>"
 
     def step(self, pointer: str, elements: int | str) -> str:
-        return self.get(f"getelementptr {self.element}, ptr {pointer}, i64 {elements}") if elements else pointer
+        return (
+            self.get(f"getelementptr {self.element}, ptr {pointer}, i64 {elements}") if elements else pointer
+        )
 
     def shuffle(self, first: str, second: str, picks: Sequence[int], count: int = 0) -> str:
         """`count` is the length of the operands, if that is not the width."""
         kind = self.type(count)
-        return self.get(f"shufflevector {kind} {first}, {kind} {second}, <{len(picks)} x i32> {numbers(picks)}")
+        return self.get(
+            f"shufflevector {kind} {first}, {kind} {second}, <{len(picks)} x i32> {numbers(picks)}"
+        )
 
     def load(self, pointer: str, mask: Mask) -> str:
         """Inactive lanes are zero. A fixed count needs no masked instruction, which not every CPU has."""
         align = self.dtype.bytes
         if isinstance(mask, str):
-            operands = f"ptr align {align} {pointer}, <{self.width} x i1> {mask}, {self.type()} zeroinitializer"
+            operands = (
+                f"ptr align {align} {pointer}, <{self.width} x i1> {mask}, {self.type()} zeroinitializer"
+            )
             return self.get(f"call {self.type()} @llvm.masked.load({operands})")
         loaded = self.get(f"load {self.type(mask)}, ptr {pointer}, align {align}")
         if mask == self.width:
@@ -58,7 +64,9 @@ class Vectors:
     def store(self, pointer: str, vector: str, mask: Mask) -> None:
         align = self.dtype.bytes
         if isinstance(mask, str):
-            self.do(f"call void @llvm.masked.store({self.type()} {vector}, ptr align {align} {pointer}, <{self.width} x i1> {mask})")
+            self.do(
+                f"call void @llvm.masked.store({self.type()} {vector}, ptr align {align} {pointer}, <{self.width} x i1> {mask})"
+            )
             return
         if mask < self.width:
             vector = self.shuffle(vector, "poison", range(mask))
@@ -82,7 +90,9 @@ class Vectors:
             start = min(min(wanted), last + 1 - length)
             taken = {wanted.pop(at): at - start for at in list(wanted) if at < start + length}
             loaded = self.load(self.step(pointer, start), length)
-            result = self.shuffle(result, loaded, [self.width + taken[n] if n in taken else n for n in range(self.width)])
+            result = self.shuffle(
+                result, loaded, [self.width + taken[n] if n in taken else n for n in range(self.width)]
+            )
         return result
 
     def load_each(self, pointer: str, stride: int, count: int) -> str:
@@ -102,7 +112,9 @@ class Vectors:
         result = "poison"
         for n, source in enumerate(fields):
             places = [divmod(part * self.width + lane, len(fields)) for lane in range(self.width)]
-            picks = [self.width + record if which == n else lane for lane, (record, which) in enumerate(places)]
+            picks = [
+                self.width + record if which == n else lane for lane, (record, which) in enumerate(places)
+            ]
             result = self.shuffle(result, source, picks)
         return result
 
@@ -113,6 +125,8 @@ class Vectors:
             for upper in (n for n in range(width) if not n & size):
                 a, b = rows[upper], rows[upper + size]
                 rows[upper] = self.shuffle(a, b, [width + n - size if n & size else n for n in range(width)])
-                rows[upper + size] = self.shuffle(a, b, [width + n if n & size else n + size for n in range(width)])
+                rows[upper + size] = self.shuffle(
+                    a, b, [width + n if n & size else n + size for n in range(width)]
+                )
             size *= 2
         return rows

@@ -33,7 +33,9 @@ class Module:
         if buffer not in self.names:
             name = self.names[buffer] = f"@table{len(self.names)}"
             escaped = "\\" + buffer.data.tobytes().hex("\\")
-            self.definitions.append(f'{name} = private {space} constant [{buffer.bytes} x i8] c"{escaped}", align 64')
+            self.definitions.append(
+                f'{name} = private {space} constant [{buffer.bytes} x i8] c"{escaped}", align 64'
+            )
         name = self.names[buffer]
         return f"addrspacecast (ptr {space} {name} to ptr)" if self.table_space else name
 
@@ -94,7 +96,9 @@ class Statements(Values):
         for target, value in zip(targets, values, strict=True):
             self.forget(target.attr)
             if self.keeps(target, value):
-                self.remember(target, Value(value.dtype, value.texts, self.level, value.lanes, value.constant))
+                self.remember(
+                    target, Value(value.dtype, value.texts, self.level, value.lanes, value.constant)
+                )
 
     def keeps(self, target: Expr, value: Value) -> bool:
         """Whether loading `target` straight after storing `value` there would give that value."""
@@ -108,7 +112,11 @@ class Statements(Values):
         self.do(f"br i1 {condition.text}, label %{rare}, label %{done}, {UNLIKELY}", level)
         self.do(f"{rare}:", level)
         result = self.get(f"call {usual.type} {self.module.cold(function)}({operands})", level)
-        self.scopes[level].lines += [f"store {usual.type} {result}, ptr {slot}", f"br label %{done}", f"{done}:"]
+        self.scopes[level].lines += [
+            f"store {usual.type} {result}, ptr {slot}",
+            f"br label %{done}",
+            f"{done}:",
+        ]
         return Value(usual.dtype, [self.get(f"load {usual.type}, ptr {slot}", level)], level)
 
     def run(self, body: Iterable[Stmt]) -> None:
@@ -146,7 +154,12 @@ class Statements(Values):
 
     def place_branch(self, condition: str, then: Sequence[str], otherwise: Sequence[str] = ()) -> None:
         yes, no, done = self.label(), self.label(), self.label()
-        self.scopes[-1].lines += [f"br i1 {condition}, label %{yes}, label %{no}", f"{yes}:", *then, f"br label %{done}"]
+        self.scopes[-1].lines += [
+            f"br i1 {condition}, label %{yes}, label %{no}",
+            f"{yes}:",
+            *then,
+            f"br label %{done}",
+        ]
         self.scopes[-1].lines += [f"{no}:", *otherwise, f"br label %{done}", f"{done}:"]
 
     def loop(self, loop: For) -> None:
@@ -161,7 +174,13 @@ class Statements(Values):
             following = self.get(f"add nuw nsw i64 {index}, 1")
             self.do(f"store i64 {following}, ptr {counter}")
             self.do(f"br i1 {self.get(f'icmp slt i64 {following}, {stop}')}, label %{head}, label %{done}")
-        self.scopes[-1].lines += [f"store i64 {start}, ptr {counter}", f"br label %{head}", f"{head}:", *lines, f"{done}:"]
+        self.scopes[-1].lines += [
+            f"store i64 {start}, ptr {counter}",
+            f"br label %{head}",
+            f"{head}:",
+            *lines,
+            f"{done}:",
+        ]
 
     def repeat(self, loop: While) -> None:
         head = self.label()
@@ -170,11 +189,20 @@ class Statements(Values):
             self.forget(buffer)
         with self.scope(loop.writes) as lines:
             self.trip(loop)
-        self.scopes[-1].lines += [f"br label %{head}", f"{head}:", *lines, f"br label %{head}", f"{self.exits.pop()}:"]
+        self.scopes[-1].lines += [
+            f"br label %{head}",
+            f"{head}:",
+            *lines,
+            f"br label %{head}",
+            f"{self.exits.pop()}:",
+        ]
 
     def trip(self, loop: While) -> None:
         self.run(loop.body)
 
     def leave_unless(self, condition: str) -> None:
         onward = self.label()
-        self.scopes[-1].lines += [f"br i1 {condition}, label %{onward}, label %{self.exits[-1]}", f"{onward}:"]
+        self.scopes[-1].lines += [
+            f"br i1 {condition}, label %{onward}, label %{self.exits[-1]}",
+            f"{onward}:",
+        ]

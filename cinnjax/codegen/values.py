@@ -94,11 +94,15 @@ class Values:
         return name
 
     @contextlib.contextmanager
-    def scope(self, writes: Collection[Buffer], is_floor: bool = False, parts: int = 0) -> Iterator[list[str]]:
+    def scope(
+        self, writes: Collection[Buffer], is_floor: bool = False, parts: int = 0
+    ) -> Iterator[list[str]]:
         """Gives the lines of a new scope, for the caller to place. With `parts`, vectors stay inside it."""
         outer, level = self.scopes[-1], len(self.scopes)
         floor = level if is_floor else outer.floor
-        self.scopes.append(Scope(writes, floor, level if parts or is_floor else outer.vector_floor, parts or outer.parts))
+        self.scopes.append(
+            Scope(writes, floor, level if parts or is_floor else outer.vector_floor, parts or outer.parts)
+        )
         yield self.scopes[-1].lines
         for serial in self.scopes.pop().known:
             self._known.pop(serial, None)
@@ -181,14 +185,21 @@ class Values:
             return [literal(x.constant, lanes)] * parts
         kind, level = llvm_type(x.dtype, lanes), self.placed([x])
         first = self.pure(f"insertelement {kind} poison, {x.type} {x.text}, i64 0", level)
-        return [self.pure(f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer", level)] * parts
+        return [
+            self.pure(f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer", level)
+        ] * parts
 
     def operate(self, op: str, dtype: DType, *args: Value) -> Value:
         lanes = max([arg.lanes for arg in args])
         level = self.placed(args, lanes)
-        parts = min([self.scopes[level].parts] + [len(a.texts) for a in args if a.lanes > 1]) if lanes > 1 else 1
+        parts = (
+            min([self.scopes[level].parts] + [len(a.texts) for a in args if a.lanes > 1]) if lanes > 1 else 1
+        )
         put: Callable[[str], str] = lambda instruction: self.pure(instruction, level)  # noqa: E731
-        dtypes, rows = [arg.dtype for arg in args], zip(*[self.spread(arg, lanes, parts) for arg in args], strict=True)
+        dtypes, rows = (
+            [arg.dtype for arg in args],
+            zip(*[self.spread(arg, lanes, parts) for arg in args], strict=True),
+        )
         texts = [scalar.emit(put, op, dtype, list(zip(dtypes, row, strict=True)), lanes) for row in rows]
         return Value(dtype, texts, level, lanes)
 
@@ -224,12 +235,19 @@ class Values:
                 x = self.operate("min", dtype, x, self.constant(node.high, dtype))
             return self.cast(x, result)
         natural = UNSIGNED[dtype.bits]
-        x = self.operate("div" if node.op == "floordiv" else "rem", natural, self.cast(x, natural), self.constant(node.attr, natural))
+        x = self.operate(
+            "div" if node.op == "floordiv" else "rem",
+            natural,
+            self.cast(x, natural),
+            self.constant(node.attr, natural),
+        )
         return self.cast(x, result)
 
     def _sum(self, node: Expr, args: list[Value], vector_type: DType) -> Value:
         """Scalars come first and outer terms before inner ones, so that the partial sums leave the loops."""
-        weighted = sorted(zip(args, node.attr[0], strict=True), key=lambda pair: (pair[0].lanes, pair[0].level))
+        weighted = sorted(
+            zip(args, node.attr[0], strict=True), key=lambda pair: (pair[0].lanes, pair[0].level)
+        )
         if node.attr[1]:
             weighted.insert(sum(x.lanes == 1 for x, _ in weighted), (self.constant(node.attr[1], I64), 1))
         total = None
@@ -246,5 +264,7 @@ class Values:
 def _index_type(indices: Sequence[Expr], values: Sequence[Value]) -> DType:
     """Vectors of indices are narrow where their bounds allow."""
     low, high = I32.limits
-    narrow = any(value.lanes > 1 for value in values) and all(low <= i.low and i.high <= high for i in indices)
+    narrow = any(value.lanes > 1 for value in values) and all(
+        low <= i.low and i.high <= high for i in indices
+    )
     return I32 if narrow else I64

@@ -60,7 +60,9 @@ class VectorStatements(Statements):
     # Masks
 
     @contextlib.contextmanager
-    def only(self, masks: Sequence[Mask], count: Value | None, writes: Collection[Buffer], is_floor: bool = False) -> Iterator[list[str]]:
+    def only(
+        self, masks: Sequence[Mask], count: Value | None, writes: Collection[Buffer], is_floor: bool = False
+    ) -> Iterator[list[str]]:
         with self.scope(writes, is_floor, len(masks)) as lines:
             self.actives.append(_Active(masks, self.level, count))
             yield lines
@@ -76,14 +78,18 @@ class VectorStatements(Statements):
         masks, kind = self.masks(level % len(self.scopes)), f"<{self.width} x i1>"
         texts = self.spread(condition, self.width, len(masks))
         return [
-            text if mask == self.width else self.pure(f"and {kind} {text}, {mask_text(mask, self.width)}", level)
+            text
+            if mask == self.width
+            else self.pure(f"and {kind} {text}, {mask_text(mask, self.width)}", level)
             for text, mask in zip(texts, masks, strict=False)
         ]
 
     def any(self, masks: Sequence[str], level: int = -1) -> str:
         kind = f"<{self.width} x i1>"
         union = functools.reduce(lambda a, b: self.pure(f"or {kind} {a}, {b}", level), masks)
-        return self.pure(f"icmp ne i{self.width} {self.pure(f'bitcast {kind} {union} to i{self.width}', level)}, 0", level)
+        return self.pure(
+            f"icmp ne i{self.width} {self.pure(f'bitcast {kind} {union} to i{self.width}', level)}, 0", level
+        )
 
     # Control
 
@@ -115,12 +121,19 @@ class VectorStatements(Statements):
                     count = self.constant(least := min(limit.attr, outer.constant.attr), I64)
                     masks = self.first(least)
                 else:
-                    count, masks = self.operate("min", I64, self.value(limit), outer), self.narrowed(self.value(condition))
+                    count, masks = (
+                        self.operate("min", I64, self.value(limit), outer),
+                        self.narrowed(self.value(condition)),
+                    )
                 with self.only(masks, count, stmt.writes) as lines:
                     self.run(stmt.then)
                 self.scopes[-1].lines += lines
                 return
-        arms = [(body, self.narrowed(self.value(test))) for body, test in ((stmt.then, condition), (stmt.otherwise, ~condition)) if body]
+        arms = [
+            (body, self.narrowed(self.value(test)))
+            for body, test in ((stmt.then, condition), (stmt.otherwise, ~condition))
+            if body
+        ]
         for body, chosen in arms:
             with self.only(chosen, None, stmt.writes, is_floor=True) as lines:
                 self.run(body)
@@ -153,9 +166,16 @@ class VectorStatements(Statements):
             return super().cold(function, condition, usual, args)
         level, kind = self.placed([condition, usual, *args], self.width), llvm_type(usual.dtype, self.width)
         masks, callee = self.narrowed(condition, level), helpers.cold_lanes(self.module, function, self.width)
-        rows = list(zip(masks, *[self.spread(x, self.width, len(masks)) for x in (usual, *args)], strict=False))
+        rows = list(
+            zip(masks, *[self.spread(x, self.width, len(masks)) for x in (usual, *args)], strict=False)
+        )
         kinds = [f"<{self.width} x i1>", *[llvm_type(x.dtype, self.width) for x in (usual, *args)]]
-        slots, rare, done, needed = [self.slot(kind) for _ in rows], self.label(), self.label(), self.any(masks, level)
+        slots, rare, done, needed = (
+            [self.slot(kind) for _ in rows],
+            self.label(),
+            self.label(),
+            self.any(masks, level),
+        )
         lines = self.scopes[level].lines
         lines += [f"store {kind} {row[1]}, ptr {slot}" for slot, row in zip(slots, rows, strict=True)]
         lines += [f"br i1 {needed}, label %{rare}, label %{done}, {UNLIKELY}", f"{rare}:"]
@@ -163,7 +183,9 @@ class VectorStatements(Statements):
             operands = ", ".join(map(" ".join, zip(kinds, row, strict=True)))
             self.do(f"store {kind} {self.get(f'call {kind} {callee}({operands})', level)}, ptr {slot}", level)
         lines += [f"br label %{done}", f"{done}:"]
-        return Value(usual.dtype, [self.get(f"load {kind}, ptr {slot}", level) for slot in slots], level, self.width)
+        return Value(
+            usual.dtype, [self.get(f"load {kind}, ptr {slot}", level) for slot in slots], level, self.width
+        )
 
     # Memory
 
@@ -202,7 +224,12 @@ class VectorStatements(Statements):
             start = v.step(base, n * self.width * stride)
             if stride == 1:
                 texts.append(v.load(start, self.width if self.varies(load.attr) else mask))
-            elif stride and isinstance(mask, int) and abs(stride) < self.width and (mask - 1) * abs(stride) < _FEW_VECTORS * self.width:
+            elif (
+                stride
+                and isinstance(mask, int)
+                and abs(stride) < self.width
+                and (mask - 1) * abs(stride) < _FEW_VECTORS * self.width
+            ):
                 texts.append(v.load_strided(start, stride, mask))
             elif stride and isinstance(mask, int) and mask <= _FEW_LANES:
                 texts.append(v.load_each(start, stride, mask))
@@ -222,7 +249,9 @@ class VectorStatements(Statements):
             if stride == 1 and self.varies(target.attr):
                 if mask != self.width and self.born[target.attr] is not self.actives[-1]:
                     old = v.load(start, self.width)
-                    text = self.get(f"select <{self.width} x i1> {mask_text(mask, self.width)}, {v.type()} {text}, {v.type()} {old}")
+                    text = self.get(
+                        f"select <{self.width} x i1> {mask_text(mask, self.width)}, {v.type()} {text}, {v.type()} {old}"
+                    )
                 v.store(start, text, self.width)
             elif stride == 1:
                 v.store(start, text, mask)
@@ -256,7 +285,10 @@ class VectorStatements(Statements):
         address, length = self.lanes.address(rows.args[0] - loop.axis), loop.axis.extent
         v, base = self.vectors(tile.dtype), self.element(rows.attr, self.value(address.base), self.level)
         for n, mask in enumerate(active.masks):
-            start, cells = v.step(base, n * self.width * address.stride), v.step(self.pointer(tile.attr), n * self.width)
+            start, cells = (
+                v.step(base, n * self.width * address.stride),
+                v.step(self.pointer(tile.attr), n * self.width),
+            )
             if not inward and isinstance(mask, int) and address.stride == length <= _FEW_VECTORS:
                 fields = [v.load(v.step(cells, k * self.pitch), self.width) for k in range(length)]
                 for k, count in enumerate(self.first(mask * length)):
@@ -264,7 +296,9 @@ class VectorStatements(Statements):
                 continue
             count = self.get(f"sub i64 {active.count.text}, {n * self.width}")
             callee = helpers.transposer(self.module, v.dtype, self.width, length, inward)
-            operands = f"ptr {start}, i64 {address.stride}, i64 {count}, ptr {cells}, i64 {self.pitch}, i64 {length}"
+            operands = (
+                f"ptr {start}, i64 {address.stride}, i64 {count}, ptr {cells}, i64 {self.pitch}, i64 {length}"
+            )
             self.place_branch(self.get(f"icmp sgt i64 {count}, 0"), [f"call void {callee}({operands})"])
         self.forget(copy.target.attr)
 
@@ -289,9 +323,18 @@ class VectorStatements(Statements):
             items = self.apply(fold.combiner.step, identity + items)
         if any(mask != self.width for mask in masks):
             active = Value(BOOL, [mask_text(mask, self.width) for mask in masks], self.level, self.width)
-            items = [self.operate("select", x.dtype, active, x, unit) for x, unit in zip(items, identity, strict=True)]
+            items = [
+                self.operate("select", x.dtype, active, x, unit)
+                for x, unit in zip(items, identity, strict=True)
+            ]
         columns = [self.spread(x, self.width, len(masks)) for x in items]
-        sets = [[Value(x.dtype, [texts[n]], self.level, self.width) for x, texts in zip(items, columns, strict=True)] for n in range(len(masks))]
+        sets = [
+            [
+                Value(x.dtype, [texts[n]], self.level, self.width)
+                for x, texts in zip(items, columns, strict=True)
+            ]
+            for n in range(len(masks))
+        ]
         while len(sets) > 1:
             sets.append(self.apply(merge, sets.pop(0) + sets.pop(0)))
         (items,), width = sets, self.width
@@ -307,7 +350,12 @@ class VectorStatements(Statements):
         if width == 1:
             return Value(x.dtype, [self.get(f"extractelement {x.type} {x.text}, i64 {start}")], self.level)
         picks = f"<{width} x i32> {numbers(range(start, start + width))}"
-        return Value(x.dtype, [self.get(f"shufflevector {x.type} {x.text}, {x.type} poison, {picks}")], self.level, width)
+        return Value(
+            x.dtype,
+            [self.get(f"shufflevector {x.type} {x.text}, {x.type} poison, {picks}")],
+            self.level,
+            width,
+        )
 
     def fold_one_by_one(self, fold: Fold) -> None:
         """Lanes may hit the same element, so their items are set down and then folded by a scalar loop."""
@@ -323,9 +371,13 @@ class VectorStatements(Statements):
 
         offset = convert(set_down(self.value(total.args[0])), INDEX)
         one = Fold((total.attr[offset],), tuple(set_down(self.value(x)) for x in fold.values), fold.combiner)
-        wanted = set_down(Value(BOOL, [mask_text(mask, self.width) for mask in active.masks], self.level, self.width))
+        wanted = set_down(
+            Value(BOOL, [mask_text(mask, self.width) for mask in active.masks], self.level, self.width)
+        )
         lanes, self.lanes = self.lanes, None
         with self.scope((), is_floor=True) as lines:
-            self.loop(For(lane, (one if all(mask == self.width for mask in active.masks) else If(wanted, (one,)),)))
+            self.loop(
+                For(lane, (one if all(mask == self.width for mask in active.masks) else If(wanted, (one,)),))
+            )
         self.scopes[-1].lines += lines
         self.lanes = lanes

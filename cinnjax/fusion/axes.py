@@ -49,7 +49,9 @@ def _wishes(stage: Stage, cuts: dict[Buffer, set[int]]) -> Iterator[tuple[Expr, 
         return
     for node in walk(offset for offsets in stage.accesses.values() for offset in offsets):
         if node.op in ("floordiv", "mod"):
-            yield from ((atom, abs(w), node.attr) for atom, w in terms(node.args[0])[0].items() if atom in stage.axes)
+            yield from (
+                (atom, abs(w), node.attr) for atom, w in terms(node.args[0])[0].items() if atom in stage.axes
+            )
     for buffer, offsets in stage.accesses.items():
         if len(cuts[buffer]) > 2:
             for atom, stride in terms(offsets[0])[0].items():

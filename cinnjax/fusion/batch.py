@@ -40,7 +40,9 @@ def _once(stage: Stage, lifted: Expr, results: Collection[Buffer]) -> Stage:
     """A result that is the same for all items is written by the first."""
     if not any(buffer in results for buffer in stage.writes):
         return stage
-    return replace(stage, body=(If(lifted < 1, stage.body),), setup=(If(lifted < 1, stage.setup),) * bool(stage.setup))
+    return replace(
+        stage, body=(If(lifted < 1, stage.body),), setup=(If(lifted < 1, stage.setup),) * bool(stage.setup)
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +60,11 @@ class _Search:
         for stage in stages:
             for buffer in stage.accesses:
                 users[buffer].append(stage)
-        shared = {b: s for b, s in users.items() if b in written and (len(s) > 1 or b in results) and b not in per_item}
+        shared = {
+            b: s
+            for b, s in users.items()
+            if b in written and (len(s) > 1 or b in results) and b not in per_item
+        }
         return _Search(stages, shared, results, per_item)
 
     def run(self) -> _Choice | None:
@@ -98,7 +104,11 @@ class _Search:
                 seen.add(buffer)
                 stride = stage.digit(buffer, chosen)
                 for user in self.users[buffer]:
-                    found = [a for a in user.axes if a.extent == seed.extent and stride and user.digit(buffer, a) == stride]
+                    found = [
+                        a
+                        for a in user.axes
+                        if a.extent == seed.extent and stride and user.digit(buffer, a) == stride
+                    ]
                     if not found or choice.get(user, found[0]) is not found[0]:
                         return None
                     if user not in choice:

@@ -5,7 +5,18 @@ from __future__ import annotations
 from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.folding import FALSE
-from cinnjax.ir.graph import Branch, Compute, Graph, Loop, Node, Reduce, Update, expressions, position, whole_operands
+from cinnjax.ir.graph import (
+    Branch,
+    Compute,
+    Graph,
+    Loop,
+    Node,
+    Reduce,
+    Update,
+    expressions,
+    position,
+    whole_operands,
+)
 from cinnjax.ir.rewrite import rewriter
 
 
@@ -50,7 +61,9 @@ def unfinished(loop: Loop, graph: Graph, makers: dict[Buffer, Node]) -> Buffer |
         return None
     flags: Buffer = test.values[0].attr
     for node in graph.nodes:
-        if test.results[0] in whole_operands(node) or (node is not loop and loop.control in loads(expressions(node))):
+        if test.results[0] in whole_operands(node) or (
+            node is not loop and loop.control in loads(expressions(node))
+        ):
             return None
 
     def cleared(load: Expr) -> Expr:
@@ -64,6 +77,8 @@ def unfinished(loop: Loop, graph: Graph, makers: dict[Buffer, Node]) -> Buffer |
         node = makers.get(new)
         if isinstance(node, Update):
             return node.base is old and when_finished(node.guard) is FALSE
-        return new is old or (isinstance(node, Compute) and when_finished(node.body) is old[position(old.size)])
+        return new is old or (
+            isinstance(node, Compute) and when_finished(node.body) is old[position(old.size)]
+        )
 
     return flags if all(stays(carry.next, carry.state) for carry in loop.carries) else None

@@ -147,14 +147,22 @@ def _clusters(placed: Sequence[_Placed], cache_bytes: int, breadth: int) -> Iter
 def _single(n: int, item: _Placed, cache_bytes: int) -> _Cluster:
     stage, remaining = item.stage, item.remaining
     options = [
-        _Option(own.extent, stage.axes[own], {n: own}, {b: stage.digit(b, own) for b in stage.accesses}, rank * stage.work)
+        _Option(
+            own.extent,
+            stage.axes[own],
+            {n: own},
+            {b: stage.digit(b, own) for b in stage.accesses},
+            rank * stage.work,
+        )
         for rank, own in enumerate(outer_axes(stage, remaining, cache_bytes) if remaining else ())
     ]
     largest = max(map(item.footprint, stage.accesses), default=0) if remaining else 0
     return _Cluster(1 << n, 0, 0, options, set(stage.writes), largest)
 
 
-def _links(placed: Sequence[_Placed], earlier: list[dict[int, Buffer]]) -> Iterator[tuple[float, int, int, Buffer]]:
+def _links(
+    placed: Sequence[_Placed], earlier: list[dict[int, Buffer]]
+) -> Iterator[tuple[float, int, int, Buffer]]:
     """Pairs of stages that use one buffer, with the bytes at stake. A second read costs less than a round trip."""
     readers: dict[Buffer, list[int]] = defaultdict(list)
     for n, item in enumerate(placed):
@@ -162,11 +170,15 @@ def _links(placed: Sequence[_Placed], earlier: list[dict[int, Buffer]]) -> Itera
             for other, buffer in earlier[n].items():
                 yield item.footprint(buffer), other, n, buffer
             for buffer in item.stage.reads:
-                yield from ((item.footprint(buffer) / 2, other, n, buffer) for other in readers[buffer][-_SIBLINGS:])
+                yield from (
+                    (item.footprint(buffer) / 2, other, n, buffer) for other in readers[buffer][-_SIBLINGS:]
+                )
                 readers[buffer].append(n)
 
 
-def _joint_options(one: _Cluster, other: _Cluster, link: Buffer, shared: float, breadth: int) -> list[_Option]:
+def _joint_options(
+    one: _Cluster, other: _Cluster, link: Buffer, shared: float, breadth: int
+) -> list[_Option]:
     options, keeps_best = [], False
     larger = max(one, other, key=lambda cluster: cluster.largest)
     for a in one.options:
@@ -175,10 +187,14 @@ def _joint_options(one: _Cluster, other: _Cluster, link: Buffer, shared: float, 
                 continue
             if breadth < _ENOUGH_ITEMS and min(a.kind, b.kind) < Kind.ORDERED <= max(a.kind, b.kind):
                 continue
-            unlike = [x for x in a.digits.keys() & b.digits.keys() if not a.digits[x] or a.digits[x] != b.digits[x]]
+            unlike = [
+                x for x in a.digits.keys() & b.digits.keys() if not a.digits[x] or a.digits[x] != b.digits[x]
+            ]
             if not any(x in one.written or x in other.written for x in unlike):
                 digits = a.digits | b.digits | dict.fromkeys(unlike)
-                options.append(_Option(a.extent, max(a.kind, b.kind), a.axes | b.axes, digits, a.penalty + b.penalty))
+                options.append(
+                    _Option(a.extent, max(a.kind, b.kind), a.axes | b.axes, digits, a.penalty + b.penalty)
+                )
                 keeps_best |= larger.options[0] is a or larger.options[0] is b
     if not keeps_best and shared * _SIGNIFICANT < larger.largest:
         return []

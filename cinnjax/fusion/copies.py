@@ -53,20 +53,26 @@ def needed_by(stages: Sequence[Stage], last: Stage) -> tuple[list[Stage], list[S
     for n in reversed(range(len(earlier))):
         if n in needed:
             needed.update(earlier[n])
-    return [s for n, s in enumerate([*stages, last]) if n in needed], [s for n, s in enumerate(stages) if n not in needed]
+    return [s for n, s in enumerate([*stages, last]) if n in needed], [
+        s for n, s in enumerate(stages) if n not in needed
+    ]
 
 
 def renamed(stages: Iterable[Stage], names: Mapping[Buffer, Buffer]) -> list[Stage]:
     change = rename(names)
     return [
-        replace(stage.rewritten(change), overwrites=[names.get(buffer, buffer) for buffer in stage.overwrites])
+        replace(
+            stage.rewritten(change), overwrites=[names.get(buffer, buffer) for buffer in stage.overwrites]
+        )
         if any(buffer in names for buffer in stage.accesses)
         else stage
         for stage in stages
     ]
 
 
-def _lives(stages: Sequence[Stage], given: Collection[Buffer], wanted: Collection[Buffer]) -> dict[Buffer, _Spans]:
+def _lives(
+    stages: Sequence[Stage], given: Collection[Buffer], wanted: Collection[Buffer]
+) -> dict[Buffer, _Spans]:
     """When each buffer that we may write holds something. Stage n reads at time 2n and writes at 2n + 1.
 
     Only a stage that reads each element just where it writes is done with it before the write.

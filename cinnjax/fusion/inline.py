@@ -17,7 +17,18 @@ from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.costs import weight
 from cinnjax.ir.dtypes import INDEX
 from cinnjax.ir.expr import Expr, walk
-from cinnjax.ir.graph import Branch, Compute, Graph, Loop, Node, Scope, Update, coordinates, expressions, position
+from cinnjax.ir.graph import (
+    Branch,
+    Compute,
+    Graph,
+    Loop,
+    Node,
+    Scope,
+    Update,
+    coordinates,
+    expressions,
+    position,
+)
 from cinnjax.ir.index import Shape, ravel
 from cinnjax.ir.rewrite import Rewrite, rewriter, substitute
 
@@ -76,7 +87,9 @@ _Counts = dict[_Site, float]
 class _Demands:
     by_buffer: defaultdict[Buffer, dict[Expr, _Counts]] = field(default_factory=lambda: defaultdict(dict))
 
-    def add(self, exprs: Iterable[Expr], counts: _Counts, pieces_of: int = 0, given: Expr | None = None) -> None:
+    def add(
+        self, exprs: Iterable[Expr], counts: _Counts, pieces_of: int = 0, given: Expr | None = None
+    ) -> None:
         """What the `given` offset loads has been counted already."""
         for load in walk(exprs, lambda node: node is given):
             if load.op == "load":
@@ -168,7 +181,11 @@ def _costs(graph: Graph, stored: Collection[Buffer]) -> dict[Buffer, tuple[float
             for part in walk([node.body]):
                 if part.op != "load":
                     own += weight(part) if part.dtype is not INDEX else 0
-                elif part.attr in costs and part.attr not in stored and (node.pieced or 2 * part.attr.size > result.size):
+                elif (
+                    part.attr in costs
+                    and part.attr not in stored
+                    and (node.pieced or 2 * part.attr.size > result.size)
+                ):
                     operands.append(costs[part.attr][1])
                 else:
                     operands.append(1)
@@ -177,7 +194,9 @@ def _costs(graph: Graph, stored: Collection[Buffer]) -> dict[Buffer, tuple[float
     return costs
 
 
-def _worth_inlining(node: Compute, wanted: dict[Expr, _Counts], own: float, cost: float, cache_bytes: int) -> bool:
+def _worth_inlining(
+    node: Compute, wanted: dict[Expr, _Counts], own: float, cost: float, cache_bytes: int
+) -> bool:
     (result,) = node.results
     if not own:  # a view passes the question on, unless a chain of them doubles the demands at every link
         return not node.pieced or len(wanted) <= _MOST_COPIED // 4

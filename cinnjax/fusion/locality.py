@@ -20,12 +20,16 @@ _WASTE = 1.5
 
 def footprint(buffer: Buffer, offset: Expr, axes: Collection[Expr]) -> int:
     """The bytes that an access touches as `axes` vary."""
-    return min(buffer.size, math.prod(axis.extent for axis in axes if axis in offset.axes)) * buffer.dtype.bytes
+    return (
+        min(buffer.size, math.prod(axis.extent for axis in axes if axis in offset.axes)) * buffer.dtype.bytes
+    )
 
 
 def _moved(buffer: Buffer, offset: Expr, axes: Collection[Expr]) -> float:
     run, runs = float(buffer.dtype.bytes), 1
-    for stride, extent in sorted((step(offset, a) * buffer.dtype.bytes, a.extent) for a in axes if a in offset.axes):
+    for stride, extent in sorted(
+        (step(offset, a) * buffer.dtype.bytes, a.extent) for a in axes if a in offset.axes
+    ):
         if stride <= max(run, _RUN):
             run += stride * (extent - 1)
         else:
@@ -40,7 +44,11 @@ def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> lis
     if len(legal) == 1:
         return legal
     axes = {*remaining, *stage.inner_axes}
-    accesses = [(buffer, offsets[0]) for buffer, offsets in stage.accesses.items() if not axes.isdisjoint(offsets[0].axes)]
+    accesses = [
+        (buffer, offsets[0])
+        for buffer, offsets in stage.accesses.items()
+        if not axes.isdisjoint(offsets[0].axes)
+    ]
     accesses.sort(key=lambda access: -footprint(*access, axes))
     least = sum(_moved(*access, axes) for access in accesses)
 
@@ -52,4 +60,6 @@ def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> lis
 
     traffics = {axis: traffic(axis) for axis in legal}
     good = [axis for axis in legal if traffics[axis] <= _WASTE * min(traffics.values())]
-    return sorted(good, key=lambda a: (stage.axes[a] >= Kind.ORDERED, [-step(offset, a) for _, offset in accesses[:4]]))
+    return sorted(
+        good, key=lambda a: (stage.axes[a] >= Kind.ORDERED, [-step(offset, a) for _, offset in accesses[:4]])
+    )

@@ -41,8 +41,14 @@ def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int) -> Program:
 
     outputs = [Buffer(x.dtype, x.size, f"out{n}") for n, x in enumerate(graph.outputs)]
     stages = lowering.stages(graph.scope)
-    stages += [lowering.copy(*move) for move in zip(outputs, graph.outputs, graph.output_shapes, strict=True) if move[0].size]
-    reusable = {x: shape for x, shape, given in zip(graph.inputs, graph.input_shapes, donated, strict=True) if given}
+    stages += [
+        lowering.copy(*move)
+        for move in zip(outputs, graph.outputs, graph.output_shapes, strict=True)
+        if move[0].size
+    ]
+    reusable = {
+        x: shape for x, shape, given in zip(graph.inputs, graph.input_shapes, donated, strict=True) if given
+    }
     pairs = [
         (x, output)
         for output, shape in zip(outputs, graph.output_shapes, strict=True)
@@ -88,7 +94,10 @@ class _Lowering:
             kinds, in_order = dict.fromkeys(node.reduced, kind), node.combiner.in_order or kind is Kind.SERIAL
         else:
             rows = [row for row in node.axes if row is not node.along]
-            size, offset = node.results[0].size // node.along.extent, ravel(rows, [row.extent for row in rows])
+            size, offset = (
+                node.results[0].size // node.along.extent,
+                ravel(rows, [row.extent for row in rows]),
+            )
             totals = tuple(Buffer(result.dtype, size, "total")[offset] for result in node.results)
             kinds, in_order = {node.along: Kind.SERIAL}, True
         body: Body = (Fold(totals, tuple(map(self.resolve, node.values)), node.combiner),)
@@ -118,7 +127,9 @@ class _Lowering:
         spares = [Buffer(target.dtype, target.size) for target, _, _ in moves]
         stages = stages + [self.copy(spare, *move[1:]) for spare, move in zip(spares, moves, strict=True)]
         stages = copies.postpone(copies.renamed(stages, names))
-        return stages + [self.copy(move[0], spare, move[2]) for spare, move in zip(spares, moves, strict=True)]
+        return stages + [
+            self.copy(move[0], spare, move[2]) for spare, move in zip(spares, moves, strict=True)
+        ]
 
     def loop(self, node: g.Loop) -> list[Stage]:
         outside, before, after, names = [], [], [], {}
@@ -152,19 +163,28 @@ class _Lowering:
             axes, inner = [node.control, *axes], whole_body.body
         else:
             inner = (For(node.control, step, Kind.SERIAL),)
-        fresh = [r for r, c in zip(node.results, node.carries, strict=True) if c.state not in names or not c.first]
+        fresh = [
+            r for r, c in zip(node.results, node.carries, strict=True) if c.state not in names or not c.first
+        ]
         return [*outside, Stage(dict.fromkeys(axes, Kind.PARALLEL), first + inner + last, overwrites=fresh)]
 
     def branch(self, node: g.Branch) -> list[Stage]:
         outside, names = [], {}
         for result, shape in zip(node.results, node.shapes, strict=True):
             old = self.origins.get(result)
-            if old and old not in names and result.size > _FEW_ELEMENTS and self.resolve(old[whole(shape)]) is old[whole(shape)]:
+            if (
+                old
+                and old not in names
+                and result.size > _FEW_ELEMENTS
+                and self.resolve(old[whole(shape)]) is old[whole(shape)]
+            ):
                 names[old] = result
                 outside.append(self.copy(result, old, shape))
         arms = []
         for arm, yields in zip(node.arms, node.yields, strict=True):
-            stages = self.region(self.stages(arm), list(zip(node.results, yields, node.shapes, strict=True)), names)
+            stages = self.region(
+                self.stages(arm), list(zip(node.results, yields, node.shapes, strict=True)), names
+            )
             arms.append(copies.coalesce(stages, list(names.values()), node.results, ())[0])
         axes, bodies = self.nested(arms, node.results, ())
         body = bodies.pop()
@@ -180,7 +200,9 @@ class _Lowering:
         remaining, breadth = iter(stages), 1
         for lifted in axes:
             breadth *= lifted.extent
-        return axes, [nest_stages([next(remaining) for _ in part], self.cache_bytes, breadth) for part in parts]
+        return axes, [
+            nest_stages([next(remaining) for _ in part], self.cache_bytes, breadth) for part in parts
+        ]
 
 
 def _fill(target: Buffer, shape: Shape, value: Expr) -> Stage:

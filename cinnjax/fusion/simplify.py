@@ -93,7 +93,9 @@ def _without_fills(loop: Loop, makers: dict[Buffer, Node], uses: Counter[Buffer]
         axes, covered = (loop.control, *write.axes), 1
         for axis in axes:
             covered *= axis.extent if digit(write.offset, axis) else 0
-        alone = uses[carry.state] == uses[carry.next] == 1 and carry.state not in [x.attr for x in loads([write.value])]
+        alone = uses[carry.state] == uses[carry.next] == 1 and carry.state not in [
+            x.attr for x in loads([write.value])
+        ]
         return alone and covered == carry.state.size and write.guard is TRUE and write.combiner is None
 
     return replace(loop, carries=tuple(replace(c, first=None) if is_stack(c) else c for c in loop.carries))
@@ -114,7 +116,11 @@ def _contracted(node: Node, makers: dict[Buffer, Node], uses: Counter[Buffer]) -
         maker = makers.get(term.attr) if term.op == "load" else None
         if not isinstance(maker, Compute) or maker.body.op != "mul" or maker.scope is not node.scope:
             return ()
-        if uses[term.attr] > 1 or references[term] > 1 or reads[term.attr] * node.results[0].size > term.attr.size:
+        if (
+            uses[term.attr] > 1
+            or references[term] > 1
+            or reads[term.attr] * node.results[0].size > term.attr.size
+        ):
             return ()
         at = substitute({position(term.attr.size): term.args[0]} if term.attr.size > 1 else {})
         return tuple(map(at, maker.body.args))
@@ -133,4 +139,8 @@ def _contracted(node: Node, makers: dict[Buffer, Node], uses: Counter[Buffer]) -
             return fma(pair[0], pair[1], right if part.op == "add" else -right)
         return None
 
-    return replace(node, body=rewriter(fused)(node.body)) if any(map(lambda p: p.op in ("add", "sub"), parts)) else node
+    return (
+        replace(node, body=rewriter(fused)(node.body))
+        if any(map(lambda p: p.op in ("add", "sub"), parts))
+        else node
+    )

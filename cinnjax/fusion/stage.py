@@ -63,14 +63,18 @@ class Stage:
 
     def reindexed(self, old: Expr, value: Expr, new: Sequence[Expr] = ()) -> Stage:
         """With `value` for the axis `old`, whose place the axes `new` take."""
-        axes = {axis: kind for found, kind in self.axes.items() for axis in (new if found is old else [found])}
+        axes = {
+            axis: kind for found, kind in self.axes.items() for axis in (new if found is old else [found])
+        }
         return replace(self.rewritten(substitute({old: value})), axes=axes)
 
 
 def _count(body: Body) -> int:
     total = 0
     for stmt in body:
-        total += sum(map(_count, stmt.bodies)) * (stmt.trips if isinstance(stmt, For) else 1) if stmt.bodies else 1
+        total += (
+            sum(map(_count, stmt.bodies)) * (stmt.trips if isinstance(stmt, For) else 1) if stmt.bodies else 1
+        )
     return total
 
 

@@ -11,7 +11,18 @@ from cinnjax.importer.reader import read
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.graph import Graph
 
-__all__ = ["RULES", "control", "import_module", "maps", "reductions", "sorting", "unsupported", "updates", "views", "windows"]
+__all__ = [
+    "RULES",
+    "control",
+    "import_module",
+    "maps",
+    "reductions",
+    "sorting",
+    "unsupported",
+    "updates",
+    "views",
+    "windows",
+]
 
 
 def import_module(module: ir.Module) -> Graph:
@@ -22,7 +33,9 @@ def import_module(module: ir.Module) -> Graph:
             target = f" to {op['call_target_name']}" if op.name == "custom_call" else ""
             raise Declined(f"{op.raw.name}{target} is not supported")
     b = Builder()
-    inputs = [Tensor(Buffer(x.dtype, math.prod(x.shape), f"in{n}"), x.shape) for n, x in enumerate(main.params)]
+    inputs = [
+        Tensor(Buffer(x.dtype, math.prod(x.shape), f"in{n}"), x.shape) for n, x in enumerate(main.params)
+    ]
     outputs = b.run(main, inputs)
     return Graph(
         b.scope,

@@ -120,7 +120,9 @@ class Builder:
         """The array whose element at `position` is `body`."""
         return self.add(Compute, self.home([body]), [body.dtype], shape, shape, body, pieced)[0]
 
-    def compute(self, shape: Sequence[int], element: Callable[[Indices], Expr], pieced: bool = False) -> Tensor:
+    def compute(
+        self, shape: Sequence[int], element: Callable[[Indices], Expr], pieced: bool = False
+    ) -> Tensor:
         return self.define(tuple(shape), element(unravel(position(math.prod(shape)), shape)), pieced)
 
     def view(self, x: Tensor, shape: Sequence[int], source: Callable[[Indices], Sequence[Expr]]) -> Tensor:

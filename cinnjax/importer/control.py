@@ -51,13 +51,19 @@ def _counters(b: Builder, body: Region, firsts: Sequence[Tensor]) -> dict[int, t
     return found
 
 
-def _trips(b: Builder, test: Region, fixed: dict[Value, Tensor], counters: dict[int, tuple[int, int]]) -> int | None:
+def _trips(
+    b: Builder, test: Region, fixed: dict[Value, Tensor], counters: dict[int, tuple[int, int]]
+) -> int | None:
     op = test.yields[0].source
     if not op or op.name != "compare" or op.operands[0] not in test.params:
         return None
     start, step = counters.get(test.params.index(op.operands[0]), (0, 0))
     stop = _known_integer(b, op.operands[1], fixed)
-    if stop is None or step != 1 or stablehlo.ComparisonDirectionAttr(op["comparison_direction"]).value != "LT":
+    if (
+        stop is None
+        or step != 1
+        or stablehlo.ComparisonDirectionAttr(op["comparison_direction"]).value != "LT"
+    ):
         return None
     return max(0, stop - start)
 
@@ -90,7 +96,9 @@ def _while(b: Builder, op: Op, *firsts: Tensor) -> Sequence[Tensor]:
                 values[n] = b.define((), convert(control * step + start, firsts[n].dtype))
         nexts = b.run(body, values)
 
-    carries = tuple(Carry(firsts[n].shape, values[n].buffer, firsts[n].buffer, nexts[n].buffer) for n in changing)
+    carries = tuple(
+        Carry(firsts[n].shape, values[n].buffer, firsts[n].buffer, nexts[n].buffer) for n in changing
+    )
     loop = Loop(tuple(Buffer(c.state.dtype, c.state.size) for c in carries), b.scope, inner, control, carries)
     b.record(loop)
     for n, result in zip(changing, loop.results, strict=True):
@@ -104,7 +112,11 @@ def _while(b: Builder, op: Op, *firsts: Tensor) -> Sequence[Tensor]:
 @imports("case", "if")
 def _branch(b: Builder, op: Op, choice: Tensor) -> Sequence[Tensor]:
     """An index that names no arm takes the last."""
-    conditions = [choice.scalar] if op.name == "if" else [apply("eq", choice.scalar, n) for n in range(len(op.regions) - 1)]
+    conditions = (
+        [choice.scalar]
+        if op.name == "if"
+        else [apply("eq", choice.scalar, n) for n in range(len(op.regions) - 1)]
+    )
     if all(condition.op == "const" for condition in conditions):
         return b.run(op.regions[[*[c.attr for c in conditions], 1].index(1)], ())
     arms, yields = [], []
@@ -113,9 +125,13 @@ def _branch(b: Builder, op: Op, choice: Tensor) -> Sequence[Tensor]:
             yields.append(b.run(region, ()))
             arms.append(arm)
     values = list(yields[0])
-    differing = [n for n, x in enumerate(values) if x.size and any(y[n].buffer is not x.buffer for y in yields)]
+    differing = [
+        n for n, x in enumerate(values) if x.size and any(y[n].buffer is not x.buffer for y in yields)
+    ]
     shapes = tuple(values[n].shape for n in differing)
-    results = tuple(Buffer(values[n].dtype, math.prod(shape)) for n, shape in zip(differing, shapes, strict=True))
+    results = tuple(
+        Buffer(values[n].dtype, math.prod(shape)) for n, shape in zip(differing, shapes, strict=True)
+    )
     given = tuple(tuple(y[n].buffer for n in differing) for y in yields)
     branch = Branch(results, b.scope, shapes, tuple(conditions), tuple(arms), given)
     b.record(branch)

@@ -47,4 +47,6 @@ def _bitcast(b: Builder, op: Op, x: Tensor) -> Tensor:
         parts = [convert(bitcast(x[(*at, const(n))], source), target) for n in range(x.shape[-1])]
         return functools.reduce(lambda upper, lower: (upper << source.bits) | lower, reversed(parts))
 
-    return b.compute(op.shape, lambda at: bitcast((part if source.bits > target.bits else joined)(at), op.dtype))
+    return b.compute(
+        op.shape, lambda at: bitcast((part if source.bits > target.bits else joined)(at), op.dtype)
+    )

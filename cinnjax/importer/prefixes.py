@@ -18,7 +18,9 @@ _FEW_ROWS = 8
 _BLOCK = 256
 
 
-def prefix(b: Builder, arrays: Sequence[Tensor], d: int, inits: Sequence[Expr], combiner: Combiner) -> list[Tensor]:
+def prefix(
+    b: Builder, arrays: Sequence[Tensor], d: int, inits: Sequence[Expr], combiner: Combiner
+) -> list[Tensor]:
     shape = arrays[0].shape
     if shape[d] >= (_LONG if arrays[0].size < _FEW_ROWS * shape[d] else _VERY_LONG):
         return _in_blocks(b, arrays, d, inits, combiner)
@@ -28,7 +30,9 @@ def prefix(b: Builder, arrays: Sequence[Tensor], d: int, inits: Sequence[Expr], 
     return b.add(Prefix, b.home([*inits, *values]), [init.dtype for init in inits], shape, *fields)
 
 
-def _in_blocks(b: Builder, arrays: Sequence[Tensor], d: int, inits: Sequence[Expr], combiner: Combiner) -> list[Tensor]:
+def _in_blocks(
+    b: Builder, arrays: Sequence[Tensor], d: int, inits: Sequence[Expr], combiner: Combiner
+) -> list[Tensor]:
     """Each block's own prefix, combined with the total of the blocks before it."""
     shape = arrays[0].shape
     before, length, after = math.prod(shape[:d]), shape[d], math.prod(shape[d + 1 :])

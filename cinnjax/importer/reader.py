@@ -97,7 +97,9 @@ class _Reader:
         ops: list[Op] = []
         return Region(params, ops, self.block(block, params, values, ops))
 
-    def block(self, block: Any, arguments: list[Value], values: dict[Any, Value], ops: list[Op]) -> list[Value]:
+    def block(
+        self, block: Any, arguments: list[Value], values: dict[Any, Value], ops: list[Op]
+    ) -> list[Value]:
         values.update(zip(block.arguments, arguments, strict=True))
         *body, terminator = [view.operation for view in block.operations]
         for raw in body:

@@ -155,7 +155,9 @@ def _expansion(name: str, dtype: DType, arity: int) -> Function:
         f' %y = "{name}"({", ".join(names)}) : ({", ".join([kind] * arity)}) -> {kind}'
         f" return %y : {kind} }}"
     )
-    passmanager.PassManager.parse("builtin.module(func.func(chlo-legalize-to-stablehlo))").run(module.operation)
+    passmanager.PassManager.parse("builtin.module(func.func(chlo-legalize-to-stablehlo))").run(
+        module.operation
+    )
     return as_function(read(module), name)
 
 

@@ -36,16 +36,22 @@ def _arrange(b: Builder, arrays: Sequence[Tensor], d: int, before: _Before, shap
     offset = ravel((*at[:d], clamp(rank, 0, shape[d] - 1), *at[d + 1 :]), shape)
     guard = (rank if shape != whole else const(0)) < shape[d]
     # A comparator that is not a strict order may leave ranks unused, so the result starts as zeros.
-    return [update(b, b.full(shape, 0, x.dtype).buffer, shape, at, offset, x[at], [at[d]], guard) for x in arrays]
+    return [
+        update(b, b.full(shape, 0, x.dtype).buffer, shape, at, offset, x[at], [at[d]], guard) for x in arrays
+    ]
 
 
 def _keyed(b: Builder, comparator: Function, arrays: Sequence[Tensor]) -> _Before:
     """What the comparator computes from one side alone becomes an array, so it is not computed for each pair."""
     sides: dict[Expr, set[int]] = {}
     for node in walk(comparator.results):
-        sides[node] = {node.attr % 2} if node.op == "param" else set().union(*[sides[arg] for arg in node.args])
+        sides[node] = (
+            {node.attr % 2} if node.op == "param" else set().union(*[sides[arg] for arg in node.args])
+        )
     keys = {}
-    for part in [arg for node, used in sides.items() if len(used) == 2 for arg in node.args] + [*comparator.results]:
+    for part in [arg for node, used in sides.items() if len(used) == 2 for arg in node.args] + [
+        *comparator.results
+    ]:
         if len(sides[part]) == 1:
 
             def key(*elements: Expr, part: Expr = part) -> Expr:
@@ -54,7 +60,9 @@ def _keyed(b: Builder, comparator: Function, arrays: Sequence[Tensor]) -> _Befor
             keys[part] = b.map(key, *arrays)
 
     def before(*both: Sequence[Expr]) -> Expr:
-        return rewriter(done={part: x[both[min(sides[part])]] for part, x in keys.items()})(comparator.results[0])
+        return rewriter(done={part: x[both[min(sides[part])]] for part, x in keys.items()})(
+            comparator.results[0]
+        )
 
     return before
 

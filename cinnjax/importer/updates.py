@@ -78,7 +78,10 @@ def _scatter(b: Builder, op: Op, *operands: Tensor) -> Tensor:
     clashing = [i for i in only_axes(batch) if i not in target]
     overlapping, guard = [], TRUE
     for component, d in enumerate(numbers.scattered_dims_to_operand_dims):
-        start, last = start_index(indices, batch, numbers.index_vector_dim, component), x.shape[d] - target[d].extent
+        start, last = (
+            start_index(indices, batch, numbers.index_vector_dim, component),
+            x.shape[d] - target[d].extent,
+        )
         overlapping += [target[d]] if clashing and last else []
         guard &= within(start, 0, last)
         target[d] += clamp(start, 0, last)
@@ -88,7 +91,9 @@ def _scatter(b: Builder, op: Op, *operands: Tensor) -> Tensor:
         # Only a simple combiner runs in float32, and it need not where each element is touched once.
         dtype = accumulator_type(x.dtype) if clashing and simple_op(region) else x.dtype
         x, values = cast(b, x, dtype), cast(b, values, dtype)
-        combiner = Combiner("combine", as_function(region, "combine")) if dtype.is_narrow else recognise(region)
+        combiner = (
+            Combiner("combine", as_function(region, "combine")) if dtype.is_narrow else recognise(region)
+        )
     offset = ravel(target, x.shape)
     result = update(b, x.buffer, x.shape, at, offset, values[at], clashing + overlapping, guard, combiner)
     return cast(b, result, op.dtype)
@@ -104,10 +109,22 @@ def _select(b: Builder, op: Op, condition: Tensor, yes: Tensor, no: Tensor) -> T
         node = changed.node
         if isinstance(node, Update) and node.base is same.buffer:
             chosen = condition.scalar if condition.size == 1 else condition.flat(node.offset)
-            if isinstance(condition.node, Compute) and condition.node.body.op == "load" and condition.size > 1:
+            if (
+                isinstance(condition.node, Compute)
+                and condition.node.body.op == "load"
+                and condition.size > 1
+            ):
                 chosen = substitute({position(condition.size): node.offset})(condition.node.body)
             guard = node.guard & (chosen if wanted else ~chosen)
             return update(
-                b, node.base, op.shape, node.axes, node.offset, node.value, node.clashing, guard, node.combiner
+                b,
+                node.base,
+                op.shape,
+                node.axes,
+                node.offset,
+                node.value,
+                node.clashing,
+                guard,
+                node.combiner,
             )
     return b.map(select, condition, yes, no)

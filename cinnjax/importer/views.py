@@ -36,7 +36,9 @@ def _transpose(b: Builder, op: Op, x: Tensor) -> Tensor:
 
 
 def reverse(b: Builder, x: Tensor, dimensions: Shape) -> Tensor:
-    return b.view(x, x.shape, lambda at: [x.shape[d] - 1 - i if d in dimensions else i for d, i in enumerate(at)])
+    return b.view(
+        x, x.shape, lambda at: [x.shape[d] - 1 - i if d in dimensions else i for d, i in enumerate(at)]
+    )
 
 
 @imports("reverse")
@@ -47,7 +49,9 @@ def _reverse(b: Builder, op: Op, x: Tensor) -> Tensor:
 @imports("slice")
 def _slice(b: Builder, op: Op, x: Tensor) -> Tensor:
     starts, steps = op.integers("start_indices"), op.integers("strides")
-    return b.view(x, op.shape, lambda at: [i * s + start for i, start, s in zip(at, starts, steps, strict=True)])
+    return b.view(
+        x, op.shape, lambda at: [i * s + start for i, start, s in zip(at, starts, steps, strict=True)]
+    )
 
 
 @imports("dynamic_slice")
@@ -114,7 +118,9 @@ def _rolled(b: Builder, op: Op, d: int) -> Tensor | None:
         return None
     if start.shape[d] != shift or set(end.integers("strides") + start.integers("strides")) != {1}:
         return None
-    return b.view(b.tensors[whole], op.shape, lambda at: [*at[:d], (at[d] + shift) % op.shape[d], *at[d + 1 :]])
+    return b.view(
+        b.tensors[whole], op.shape, lambda at: [*at[:d], (at[d] + shift) % op.shape[d], *at[d + 1 :]]
+    )
 
 
 @imports("concatenate")

@@ -46,10 +46,18 @@ class _Window:
         return pad(b, x, fill, tuple(index.attr + 1 for index in last), self.lows, self.spreads)
 
 
-def _window(op: Op, sizes: Shape, spreads: str = "base_dilations", dilations: str = "window_dilations") -> _Window:
+def _window(
+    op: Op, sizes: Shape, spreads: str = "base_dilations", dilations: str = "window_dilations"
+) -> _Window:
     ones = (1,) * len(sizes)
     lows = op.integers("padding", (0, 0) * len(sizes))[::2]
-    return _Window(sizes, op.integers("window_strides", ones), lows, op.integers(spreads, ones), op.integers(dilations, ones))
+    return _Window(
+        sizes,
+        op.integers("window_strides", ones),
+        lows,
+        op.integers(spreads, ones),
+        op.integers(dilations, ones),
+    )
 
 
 @imports("reduce_window")
@@ -58,7 +66,9 @@ def _reduce_window(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
     arrays, inits = accumulating(b, combiner, operands)
     if (d := _prefix_dimension(window, arrays[0].shape, op.shape)) is not None:
         # Padding is the initial value again, which changes nothing only if that is an identity.
-        if not combiner.merge or all(i.op == "const" and i.value == e.value for i, e in zip(inits, combiner.identity, strict=True)):
+        if not combiner.merge or all(
+            i.op == "const" and i.value == e.value for i, e in zip(inits, combiner.identity, strict=True)
+        ):
             flip = () if window.lows[d] else (d,)
             totals = prefix(b, [reverse(b, x, flip) for x in arrays], d, inits, combiner)
             return finished(b, op, [reverse(b, total, flip) for total in totals])
@@ -77,7 +87,11 @@ def _prefix_dimension(window: _Window, before: Shape, after: Shape) -> int | Non
         return None
     (d,) = wide
     others = window.lows[:d] + window.lows[d + 1 :]
-    return d if window.sizes[d] == before[d] and window.lows[d] in (0, before[d] - 1) and not any(others) else None
+    return (
+        d
+        if window.sizes[d] == before[d] and window.lows[d] in (0, before[d] - 1) and not any(others)
+        else None
+    )
 
 
 @imports("select_and_scatter")
@@ -128,15 +142,25 @@ def _convolution(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
         shape = [x.shape[d] for d in order]
         return b.view(cast(b, x, dtype), shape, lambda at: [at[order.index(d)] for d in range(len(at))])
 
-    flipped = [d for d, flag in zip(n.kernel_spatial_dimensions, op.integers("window_reversal"), strict=False) if flag]
+    flipped = [
+        d
+        for d, flag in zip(n.kernel_spatial_dimensions, op.integers("window_reversal"), strict=False)
+        if flag
+    ]
     lhs = arranged(lhs, [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions])
     kernel_order = [n.kernel_output_feature_dimension, n.kernel_input_feature_dimension]
     rhs = arranged(reverse(b, rhs, tuple(flipped)), kernel_order + n.kernel_spatial_dimensions)
     spatial = _window(op, rhs.shape[2:], "lhs_dilation", "rhs_dilation")
     whole = _Window(
-        (1, 1, *spatial.sizes), (1, 1, *spatial.strides), (0, 0, *spatial.lows), (1, 1, *spatial.spreads), (1, 1, *spatial.dilations)
+        (1, 1, *spatial.sizes),
+        (1, 1, *spatial.strides),
+        (0, 0, *spatial.lows),
+        (1, 1, *spatial.spreads),
+        (1, 1, *spatial.dilations),
     )
-    lhs = whole.padded(b, lhs, const(0, dtype), [*lhs.shape[:2], *[op.shape[d] for d in n.output_spatial_dimensions]])
+    lhs = whole.padded(
+        b, lhs, const(0, dtype), [*lhs.shape[:2], *[op.shape[d] for d in n.output_spatial_dimensions]]
+    )
     features, depth = rhs.shape[:2]
 
     def item(at: Indices, taps: Indices) -> list[Expr]:
@@ -148,4 +172,6 @@ def _convolution(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
         return [lhs[whole.source(corner, [ZERO, ZERO, *taps[:-1]])], rhs[(feature, taps[-1], *taps[:-1])]]
 
     combiner = combiners.sum_of_products(dtype)
-    return finished(b, op, reduce(b, op.shape, (*spatial.sizes, depth), item, [const(0, dtype)], combiner, _FEW_TAPS))
+    return finished(
+        b, op, reduce(b, op.shape, (*spatial.sizes, depth), item, [const(0, dtype)], combiner, _FEW_TAPS)
+    )

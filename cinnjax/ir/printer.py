@@ -78,7 +78,9 @@ class _Printer:
             case "linear":
                 weighted = sorted(zip(node.attr[0], args, strict=True), key=lambda pair: -abs(pair[0]))
                 parts = [arg if weight == 1 else f"{weight}*{arg}" for weight, arg in weighted]
-                return f"({' + '.join(parts + [str(node.attr[1])] * bool(node.attr[1]))})".replace("+ -", "- ")
+                return f"({' + '.join(parts + [str(node.attr[1])] * bool(node.attr[1]))})".replace(
+                    "+ -", "- "
+                )
             case "floordiv" | "mod":
                 return f"({args[0]} {'%' if node.op == 'mod' else '//'} {node.attr})"
             case "clamp":

@@ -47,7 +47,9 @@ class Uniformity:
                             if node.op == "load" or node is self.lane:
                                 self._affects[node.attr if node.op == "load" else node].append(target.attr)
             for inner in stmt.bodies:
-                checks: list[Stmt] = [s for s in inner if isinstance(s, Check)] if isinstance(stmt, While) else []
+                checks: list[Stmt] = (
+                    [s for s in inner if isinstance(s, Check)] if isinstance(stmt, While) else []
+                )
                 self._visit(inner, controls + ([stmt] if isinstance(stmt, If) else checks))
 
     def varies(self, expr: Expr) -> bool:

@@ -59,7 +59,9 @@ class Planner:
         each, once = _Count(self, lanes, width, plain).body(loop.body, loop)
         each += _TRANSPOSE * sum(max(run.length, width / 2 * (run.length > SHUFFLED_STRIDE)) for run in tiled)
         for found in shared:
-            once += found.size * (2 + math.log2(width) * (2 * len(found.fold.accumulators) + _step(found.fold)))
+            once += found.size * (
+                2 + math.log2(width) * (2 * len(found.fold.accumulators) + _step(found.fold))
+            )
         private = sum(buffer.bytes for buffer in lanes.varying) + 4 * sum(found.size for found in shared)
         crowding = 1 + min(2, private * width / _MOST_PRIVATE) * (private * width > _MOST_PRIVATE / 16)
         return Plan(math.ceil(loop.trips / width) * (each + 1) * crowding + once + _ENTRY, width)
@@ -106,7 +108,9 @@ class _Count:
         for stmt in body:
             for node in stmt.nodes:
                 if node.serial not in changes:
-                    own = loop is None or node is loop.axis or (node.op == "load" and node.attr in loop.writes)
+                    own = (
+                        loop is None or node is loop.axis or (node.op == "load" and node.attr in loop.writes)
+                    )
                     changes[node.serial] = own or any([changes[arg.serial] for arg in node.args])
                     cost = self.access(node, _GATHER) if node.op == "load" else weight(node)
                     each, once = (each + cost, once) if changes[node.serial] else (each, once + cost)
@@ -116,7 +120,9 @@ class _Count:
                 trips = LIKELY_TRIPS if isinstance(stmt, While) else 1
                 each += trips * (1 + sum(sum(self.body(inner, None)) for inner in stmt.bodies))
             else:
-                each += sum(self.access(t, _ONE_BY_ONE if isinstance(stmt, Fold) else _SCATTER) for t in stmt.targets)
+                each += sum(
+                    self.access(t, _ONE_BY_ONE if isinstance(stmt, Fold) else _SCATTER) for t in stmt.targets
+                )
                 each += _step(stmt) if isinstance(stmt, Fold) else 0
         return each, once
 
@@ -142,8 +148,16 @@ def size(body: Iterable[Stmt]) -> int:
         for node in stmt.nodes:
             if node.serial not in seen:
                 seen.add(node.serial)
-                total += min(weight(node), 1) if node.op in ("div", "sqrt") else weight(node) * (node.op != "linear")
-        copies = math.ceil(stmt.axis.extent / stmt.width) if isinstance(stmt, For) and stmt.kind is Kind.LANES else 1
+                total += (
+                    min(weight(node), 1)
+                    if node.op in ("div", "sqrt")
+                    else weight(node) * (node.op != "linear")
+                )
+        copies = (
+            math.ceil(stmt.axis.extent / stmt.width)
+            if isinstance(stmt, For) and stmt.kind is Kind.LANES
+            else 1
+        )
         total += sum(3 + copies * size(inner) for inner in stmt.bodies if inner)
     return total
 

@@ -81,7 +81,9 @@ class _Scheduler:
         tiling = None if has_lanes else self.tiling(loop, shares)
         if shares and (shared := self.in_chunks(loop, tiling)):
             return shared
-        return self.in_blocks(loop, tiling, min(worth, _WORTH_SHARING) if worth < math.inf else worth, has_lanes)
+        return self.in_blocks(
+            loop, tiling, min(worth, _WORTH_SHARING) if worth < math.inf else worth, has_lanes
+        )
 
     def tiling(self, loop: For, shares: bool) -> Tiling | None:
         """Several vectors at once hide latency, which matters most where a loop carries a value."""
@@ -100,7 +102,12 @@ class _Scheduler:
             or (vectors * code > _TAIL_SIZE and waste(trips, vectors * width) > 1.1 * waste(trips, width))
         ):
             vectors //= 2
-        if not loop.span and not shares and trips <= 8 * width and math.ceil(trips / width) * code <= _TAIL_SIZE:
+        if (
+            not loop.span
+            and not shares
+            and trips <= 8 * width
+            and math.ceil(trips / width) * code <= _TAIL_SIZE
+        ):
             vectors = math.ceil(trips / width)
         return Tiling(vectors * width, width, vectors * code <= _TAIL_SIZE)
 
@@ -115,8 +122,15 @@ class _Scheduler:
         grains = math.ceil(loop.trips / grain)
         if not tiling and grains < 8 and any(self.shares_well(stmt) for stmt in loop.body):
             return ()
-        merging = sum(found.size * len(found.fold.accumulators) for found in folds) * 16 / BYTES_PER_INSTRUCTION
-        count = min(_MOST_CHUNKS, grains, work / _LEAST_CHUNK, max(_MERGE_SHARE * work / (merging + 1), 2 * (work > 8 * merging)))
+        merging = (
+            sum(found.size * len(found.fold.accumulators) for found in folds) * 16 / BYTES_PER_INSTRUCTION
+        )
+        count = min(
+            _MOST_CHUNKS,
+            grains,
+            work / _LEAST_CHUNK,
+            max(_MERGE_SHARE * work / (merging + 1), 2 * (work > 8 * merging)),
+        )
         if count < 2:
             return ()
         loop, rest = _whole_tiles(loop, tiling)
@@ -124,29 +138,41 @@ class _Scheduler:
         own = privatise(inner.body, shared_folds(inner), outer.axis)
         task = self.body(own.start) + self.in_blocks(replace(inner, body=own.body), tiling)
         chunk = axis(outer.axis.extent, "chunk")
-        merges = tuple(For(chunk, rewritten([s], substitute({outer.axis: chunk})), Kind.REDUCTION) for s in own.merge)
+        merges = tuple(
+            For(chunk, rewritten([s], substitute({outer.axis: chunk})), Kind.REDUCTION) for s in own.merge
+        )
         return (*own.allocs, replace(outer, body=task, kind=Kind.CHUNKS), *self.body(merges + rest))
 
     def shares_well(self, stmt: Stmt) -> bool:
         is_wide = isinstance(stmt, For) and stmt.kind <= Kind.REDUCTION and stmt.trips >= _MOST_CHUNKS
         return is_wide and isinstance(stmt, For) and self.work(stmt) >= 8 * _WORTH_SHARING
 
-    def in_blocks(self, loop: For, tiling: Tiling | None, worth: float = math.inf, has_lanes: bool = False) -> Body:
+    def in_blocks(
+        self, loop: For, tiling: Tiling | None, worth: float = math.inf, has_lanes: bool = False
+    ) -> Body:
         """Cuts a long sum into blocks, each with its own accumulators, so that it does not drift."""
         grain = tiling.lanes if tiling else 1
-        sums = [s for s in shared_folds(loop) if s.fold.combiner.drifts and not s.scatters] if loop.kind is Kind.REDUCTION else []
+        sums = (
+            [s for s in shared_folds(loop) if s.fold.combiner.drifts and not s.scatters]
+            if loop.kind is Kind.REDUCTION
+            else []
+        )
         length = grain * max(1, _LONGEST_SUM // max([_chain(loop.body, s.fold) for s in sums], default=1))
         if not sums or loop.trips <= 2 * length:
             return self.in_registers(loop, tiling, worth, has_lanes)
         loop, rest = _whole_tiles(loop, tiling) if not loop.span else (loop, ())
         outer, inner = reshape.blocks(loop, length)
-        own = privatise(inner.body, [s for s in shared_folds(inner) if s.fold.combiner.drifts and not s.scatters])
+        own = privatise(
+            inner.body, [s for s in shared_folds(inner) if s.fold.combiner.drifts and not s.scatters]
+        )
         block = self.in_registers(replace(inner, body=own.body), tiling, worth, has_lanes, promote=False)
         start, merge = (self.body(part, has_lanes=has_lanes) for part in (own.start, own.merge))
         outer = replace(outer, body=(*own.allocs, *start, *block, *merge), kind=Kind.SERIAL)
         return (outer, *self.body(rest, has_lanes=has_lanes))
 
-    def in_registers(self, loop: For, tiling: Tiling | None, worth: float, has_lanes: bool, promote: bool = True) -> Body:
+    def in_registers(
+        self, loop: For, tiling: Tiling | None, worth: float, has_lanes: bool, promote: bool = True
+    ) -> Body:
         if tiling:
             longest = self.cpu.l1_bytes // 2 // tiling.lanes
 
@@ -157,9 +183,15 @@ class _Scheduler:
             return in_lanes(loop, tiling, finish)
         folds = [
             found
-            for found in (shared_folds(loop) if promote and loop.kind is Kind.REDUCTION and loop.trips > 4 else ())
-            if found.size <= _REGISTERS * self.cpu.vector_bits // 32 and not found.scatters
-            and any(total.attr.size > found.size or total.attr.name.startswith("out") for total in found.fold.accumulators)
+            for found in (
+                shared_folds(loop) if promote and loop.kind is Kind.REDUCTION and loop.trips > 4 else ()
+            )
+            if found.size <= _REGISTERS * self.cpu.vector_bits // 32
+            and not found.scatters
+            and any(
+                total.attr.size > found.size or total.attr.name.startswith("out")
+                for total in found.fold.accumulators
+            )
         ]
         own = privatise(loop.body, folds)
         start, merge = (self.body(part, has_lanes=has_lanes) for part in (own.start, own.merge))
@@ -193,7 +225,11 @@ def _unroll(body: Body, vectors: int) -> Body:
         if isinstance(stmt, For) and stmt.kind is Kind.TRANSPOSE:
             result.append(stmt)
             continue
-        inside = math.ceil(stmt.axis.extent / stmt.width) if isinstance(stmt, For) and stmt.kind is Kind.LANES else vectors
+        inside = (
+            math.ceil(stmt.axis.extent / stmt.width)
+            if isinstance(stmt, For) and stmt.kind is Kind.LANES
+            else vectors
+        )
         stmt = with_bodies(stmt, lambda inner: _unroll(inner, inside))  # noqa: B023
         if isinstance(stmt, For) and stmt.kind <= Kind.SERIAL and not stmt.span and stmt.trips <= 16:
             budget = _UNROLLED_SIZE * (4 if stmt.trips <= 4 and stmt.axis.attr != "tile" else 1)

@@ -78,7 +78,9 @@ def privatise(body: Body, folds: Sequence[Shared], copy: Expr = ZERO) -> Privati
         indices = [axis(extent) if extent > 1 else ZERO for extent in shared.shape]
         partials = tuple(buffer[ravel([copy, *indices], shape)] for buffer in own)
         start += nest(only_axes(indices), tuple(map(Store, partials, fold.combiner.identity)))
-        totals = tuple(total.attr[_moved(total.args[0], shared.atoms, indices)] for total in fold.accumulators)
+        totals = tuple(
+            total.attr[_moved(total.args[0], shared.atoms, indices)] for total in fold.accumulators
+        )
         merging: Body = (Fold(totals, partials, fold.combiner.merging),)
         for index in reversed(only_axes(indices)):
             apart = len(indices) == 1 or digit(totals[0].args[0], index)

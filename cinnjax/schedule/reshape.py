@@ -56,7 +56,11 @@ def only_loop(body: Body) -> For | None:
 def collapse(outer: For, inner: For) -> For:
     """for i in 2: for j in 3: S(i, j)    ->    for k in 6: S(k // 3, k % 3)"""
     both, count = axis(outer.axis.extent * inner.axis.extent), inner.axis.extent
-    return For(both, rewritten(inner.body, substitute({outer.axis: both // count, inner.axis: both % count})), inner.kind)
+    return For(
+        both,
+        rewritten(inner.body, substitute({outer.axis: both // count, inner.axis: both % count})),
+        inner.kind,
+    )
 
 
 def coalesce(stmt: Stmt) -> Body:

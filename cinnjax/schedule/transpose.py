@@ -51,7 +51,11 @@ def runs(body: Body, lanes: Uniformity, done: Collection[Buffer] = ()) -> list[R
         groups: dict[Expr, list[Expr]] = defaultdict(list)
         for offset in offsets:
             atoms = terms(offset)[0]
-            fixed = {a: w for a, w in atoms.items() if inner.isdisjoint(a.axes) and (a.op == "axis" or not loads([a]))}
+            fixed = {
+                a: w
+                for a, w in atoms.items()
+                if inner.isdisjoint(a.axes) and (a.op == "axis" or not loads([a]))
+            }
             groups[linear(fixed)].append(offset)
         for base, group in groups.items():
             address, moves = lanes.address(base), [offset - base for offset in group]
@@ -64,7 +68,12 @@ def runs(body: Body, lanes: Uniformity, done: Collection[Buffer] = ()) -> list[R
                 continue
             used = sum(math.prod(a.high - a.low + 1 for a in terms(move)[0]) for move in moves)
             worth = buffer in whole.writes or abs(address.stride) > SHUFFLED_STRIDE
-            if worth and used * _SPARSEST > high - low and (base + high).high < buffer.size and (base + low).low >= 0:
+            if (
+                worth
+                and used * _SPARSEST > high - low
+                and (base + high).high < buffer.size
+                and (base + low).low >= 0
+            ):
                 found.append(Run(buffer, base + low, high - low + 1, tuple(group)))
     return found
 
