@@ -23,6 +23,7 @@ def rewriter(
     that depend on one of them are entered.
     """
     results = {old.serial: new for old, new in (done or {}).items()}
+    expansions: dict[int, Expr | None] = {}  # kept alive: one that was built again would be a new node
 
     def rewrite(root: Expr) -> Expr:
         stack = [root]
@@ -34,7 +35,9 @@ def rewriter(
             if axes is not None and axes.isdisjoint(node.axes):
                 results[node.serial] = stack.pop()
                 continue
-            expansion = expand(node) if expand else None
+            if expand and node.serial not in expansions:
+                expansions[node.serial] = expand(node)
+            expansion = expansions.get(node.serial)
             needs = node.args if expansion is None else (expansion,)
             if missing := [arg for arg in needs if arg.serial not in results]:
                 stack += missing
