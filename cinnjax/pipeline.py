@@ -30,7 +30,7 @@ class Compiled:
 def compile_cpu(module: ir.Module, cpu: Cpu, donated: tuple[bool, ...], only_if_faster: bool) -> Compiled:
     """Raises `Declined` to leave the group to XLA."""
     graph = simplify(import_module(module))
-    program = allocate(lower(graph, donated, cpu.l2_bytes))
+    program = allocate(lower(graph, donated, cpu.l2_bytes, tiles_products=True))
     verdict = "compiled"
     parts = cpu_schedule.schedule(program.body, cpu)
     emitted = cpu_codegen.emit(replace(program, body=tuple(stmt for part in parts for stmt in part)), cpu)

@@ -6,6 +6,10 @@ THIN_PRODUCT_WIDTH = 4  # M or N: matrix-vector products
 THIN_PRODUCT_DEPTH = 4  # K: outer products
 SMALL_PRODUCT_MULTIPLIES = 32 * 32 * 32  # M * K * N
 
+# On a CPU, a product of floats is ours too if one of its three matrices is this small, as a layer's weights or an
+# attention head's keys are. That one stays in the cache while blocks of the others pass through their neighbours.
+CACHED_MATRIX_BYTES = 512 << 10
+
 # A convolution is ours if one of these three holds. A tap is one input element that one output element reads.
 FEW_TAPS = 16
 DEPTHWISE_TAPS = 128

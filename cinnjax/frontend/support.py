@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from cinnjax.frontend import catalogue, compat, jaxprs, limits, stablehlo
@@ -19,19 +20,19 @@ from cinnjax.options import Options
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 
 _DTYPES = frozenset(dtype.numpy for dtype in ELEMENT_TYPES)
-_ShapeRule = Callable[[JaxprEqn], str | None]
+_ShapeRule = Callable[[JaxprEqn, str], str | None]
 _SHAPE_RULES: dict[str, _ShapeRule] = {}
 
 
-def obstacle(eqn: JaxprEqn, options: Options) -> tuple[JaxprEqn, str] | None:
+def obstacle(eqn: JaxprEqn, options: Options, platform: str = "cpu") -> tuple[JaxprEqn, str] | None:
     """What keeps `eqn` with XLA, if anything: `eqn` itself or an equation in its bodies, and the reason."""
     # Bodies come first, as a loop has the effects of what it holds, and the user can act only on the latter.
     if eqn.primitive.name in jaxprs.CONTROL_FLOW:
         for _, body in jaxprs.bodies(eqn):
             for inner in body.eqns:
-                if found := obstacle(inner, options):
+                if found := obstacle(inner, options, platform):
                     return found
-    why = _reason(eqn, options)
+    why = _reason(eqn, options, platform)
     return None if why is None else (eqn, why)
 
 
@@ -43,7 +44,7 @@ def loops(eqn: JaxprEqn) -> bool:
     return catalogue.SUPPORTED[name] == "loop" and name != "cond"
 
 
-def _reason(eqn: JaxprEqn, options: Options) -> str | None:
+def _reason(eqn: JaxprEqn, options: Options, platform: str) -> str | None:
     name = eqn.primitive.name
     if eqn.primitive is not constant_p:
         if name in options.deny:
@@ -63,7 +64,7 @@ def _reason(eqn: JaxprEqn, options: Options) -> str | None:
         return "it asks for a given tolerance"
     if name not in catalogue.SUPPORTED or not (eqn.primitive is constant_p or _is_well_known(eqn.primitive)):
         return _lowered(eqn).reason
-    return _SHAPE_RULES[name](eqn) if name in _SHAPE_RULES else None
+    return _SHAPE_RULES[name](eqn, platform) if name in _SHAPE_RULES else None
 
 
 @functools.cache
@@ -120,7 +121,7 @@ def _shape_rule(*names: str) -> Callable[[_ShapeRule], _ShapeRule]:
 
 
 @_shape_rule("dot_general")
-def _product(eqn: JaxprEqn) -> str | None:
+def _product(eqn: JaxprEqn, platform: str) -> str | None:
     if isinstance(eqn.params["precision"], jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return "a matrix product with a chosen algorithm"
     contracted, batch = eqn.params["dimension_numbers"]
@@ -130,13 +131,17 @@ def _product(eqn: JaxprEqn) -> str | None:
     )
     k = math.prod(shape(eqn.invars[0])[axis] for axis in contracted[0])
     thin = min(m, n) <= limits.THIN_PRODUCT_WIDTH or k <= limits.THIN_PRODUCT_DEPTH
+    is_float = all(jaxprs.dtype(v) in (np.float32, np.float64) for v in (*eqn.invars, *eqn.outvars))
+    smallest = min(m * k, k * n, m * n) * jaxprs.dtype(eqn.outvars[0]).itemsize
+    if platform == "cpu" and is_float and smallest <= limits.CACHED_MATRIX_BYTES:
+        return None
     if thin or m * k * n <= limits.SMALL_PRODUCT_MULTIPLIES:
         return None
     return f"a large matrix product ({m} x {k} by {k} x {n})"
 
 
 @_shape_rule("conv_general_dilated")
-def _convolution(eqn: JaxprEqn) -> str | None:
+def _convolution(eqn: JaxprEqn, platform: str) -> str | None:
     filters, channels, *window = (
         shape(eqn.invars[1])[axis] for axis in eqn.params["dimension_numbers"].rhs_spec
     )
@@ -153,7 +158,7 @@ def _convolution(eqn: JaxprEqn) -> str | None:
 
 
 @_shape_rule("sort", "top_k")
-def _sort(eqn: JaxprEqn) -> str | None:
+def _sort(eqn: JaxprEqn, platform: str) -> str | None:
     length = shape(eqn.invars[0])[eqn.params.get("dimension", eqn.params.get("axis", -1))]
     if length <= limits.SORT_LENGTH:
         return None
@@ -161,7 +166,7 @@ def _sort(eqn: JaxprEqn) -> str | None:
 
 
 @_shape_rule("cholesky", "lu", "triangular_solve", "lu_pivots_to_permutation")
-def _matrix(eqn: JaxprEqn) -> str | None:
+def _matrix(eqn: JaxprEqn, platform: str) -> str | None:
     side = eqn.params.get("permutation_size") or max(shape(eqn.invars[0])[-2:], default=0)
     if side <= limits.MATRIX_SIDE:
         return None
@@ -169,6 +174,6 @@ def _matrix(eqn: JaxprEqn) -> str | None:
 
 
 @_shape_rule("scatter")
-def _scatter(eqn: JaxprEqn) -> str | None:
+def _scatter(eqn: JaxprEqn, platform: str) -> str | None:
     """`x.at[i].apply(f)` holds a function of the user's."""
     return None if eqn.params["update_jaxpr"] is None else _lowered(eqn).reason

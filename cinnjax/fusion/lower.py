@@ -6,15 +6,16 @@ Whatever might need a copy gets one here, and `copies.py` removes those that tur
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from cinnjax.fusion import copies
+from cinnjax.fusion import copies, products
 from cinnjax.fusion.axes import align
 from cinnjax.fusion.batch import lift_batch_axes
 from cinnjax.fusion.carries import lineage, origins, unfinished
 from cinnjax.fusion.cluster import nest_stages
 from cinnjax.fusion.inline import element, inline, whole
+from cinnjax.fusion.orient import orient
 from cinnjax.fusion.simplify import producers
 from cinnjax.fusion.stage import Stage
 from cinnjax.ir import graph as g
@@ -23,13 +24,15 @@ from cinnjax.ir.expr import Expr, walk
 from cinnjax.ir.folding import TRUE
 from cinnjax.ir.index import Shape, digit, ravel
 from cinnjax.ir.loops import Body, Check, Fold, For, If, Kind, Program, Store, While
+from cinnjax.ir.products import volume
 from cinnjax.ir.rewrite import Rewrite, rename
 
 # A carry of so few elements is private to its loop, and so may live in registers, even if it changes in part.
 _FEW_ELEMENTS = 32
 
 
-def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int) -> Program:
+def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int, tiles_products: bool = False) -> Program:
+    graph = orient(graph) if tiles_products else graph
     makers = producers(graph.nodes)
     flags = {n: unfinished(n, graph, makers) for n in graph.nodes if isinstance(n, g.Loop)}
     inlining = inline(graph, [flag for flag in flags.values() if flag], cache_bytes)
@@ -37,7 +40,7 @@ def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int) -> Program:
     for node in graph.nodes:
         if node not in inlining.inlined:
             nodes[node.scope].append(node)
-    lowering = _Lowering(nodes, inlining.resolve, origins(graph), flags, cache_bytes)
+    lowering = _Lowering(nodes, inlining.resolve, origins(graph), flags, cache_bytes, tiles_products)
 
     outputs = [Buffer(x.dtype, x.size, f"out{n}") for n, x in enumerate(graph.outputs)]
     stages = lowering.stages(graph.scope)
@@ -56,7 +59,7 @@ def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int) -> Program:
         if reusable[x] == shape and x.dtype is output.dtype and x.size
     ]
     stages, names = copies.coalesce(copies.postpone(stages), list(reusable), outputs, pairs)
-    body = nest_stages(align(stages), cache_bytes)
+    body = nest_stages(lowering.aligned([stages])[0], cache_bytes)
     return Program(graph.inputs, tuple(names.get(output, output) for output in outputs), body)
 
 
@@ -67,6 +70,7 @@ class _Lowering:
     origins: dict[Buffer, Buffer]
     flags: dict[g.Loop, Buffer | None]
     cache_bytes: int
+    tiles_products: bool
 
     def stages(self, scope: g.Scope) -> list[Stage]:
         found: list[Stage] = []
@@ -196,13 +200,20 @@ class _Lowering:
     def nested(
         self, parts: list[list[Stage]], results: Sequence[Buffer], per_item: Sequence[Buffer]
     ) -> tuple[list[Expr], list[Body]]:
-        axes, stages = lift_batch_axes(align([stage for part in parts for stage in part]), results, per_item)
-        remaining, breadth = iter(stages), 1
-        for lifted in axes:
-            breadth *= lifted.extent
-        return axes, [
-            nest_stages([next(remaining) for _ in part], self.cache_bytes, breadth) for part in parts
-        ]
+        parts = self.aligned(parts)
+        axes, stages = lift_batch_axes([stage for part in parts for stage in part], results, per_item)
+        return axes, [nest_stages(part, self.cache_bytes, volume(axes)) for part in _like(parts, stages)]
+
+    def aligned(self, parts: list[list[Stage]]) -> list[list[Stage]]:
+        if self.tiles_products:
+            parts = [products.in_blocks(part) for part in parts]
+        stages = align([stage for part in parts for stage in part])
+        return _like(parts, map(products.closed, stages) if self.tiles_products else stages)
+
+
+def _like(parts: list[list[Stage]], stages: Iterable[Stage]) -> list[list[Stage]]:
+    remaining = iter(stages)
+    return [[next(remaining) for _ in part] for part in parts]
 
 
 def _fill(target: Buffer, shape: Shape, value: Expr) -> Stage:

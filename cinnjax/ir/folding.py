@@ -101,6 +101,8 @@ def _select(op: str, dtype: DType, args: _Args, attr: Any) -> Expr | None:
     condition, yes, no = args
     if condition.op == "const":
         return yes if condition.attr else no
+    if yes.op == no.op == "const" and dtype is BOOL and yes is not no:
+        return condition if yes.attr else ~condition
     return yes if yes is no else None
 
 

@@ -28,6 +28,7 @@ class Kind(enum.IntEnum):
     LANES = 4  # all iterations at once, in step: the lanes of vectors, or the threads of a GPU block
     CHUNKS = 5  # iterations go to different CPU threads or GPU blocks
     TRANSPOSE = 6  # copies each lane's run of a buffer to or from a buffer of the lane's own
+    PRODUCT = 7  # one of the loops of a block of a matrix product, which are scheduled together
 
 
 @dataclass(frozen=True, eq=False)

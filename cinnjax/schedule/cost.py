@@ -12,6 +12,7 @@ from cinnjax.ir.costs import LIKELY_TRIPS, weight
 from cinnjax.ir.dtypes import BOOL, INDEX
 from cinnjax.ir.expr import Expr, walk
 from cinnjax.ir.loops import Body, Fold, For, Kind, Stmt, While, allocated, statements
+from cinnjax.ir.products import volume
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.schedule.privatise import shared_folds
 from cinnjax.schedule.transpose import SHUFFLED_STRIDE, runs
@@ -21,6 +22,9 @@ _GATHER, _SCATTER, _ONE_BY_ONE = 1.5, 2.5, 5
 
 # In instructions: each vector that goes through a tile, and going in and out of vectors at all.
 _TRANSPOSE, _ENTRY = 7, 3
+
+# A multiply-add in a register tile, with its share of the loads.
+_PRODUCT_STEP = 1.5
 
 # Private buffers beyond this many bytes in all no longer fit the cache, which makes every access dearer.
 _MOST_PRIVATE = 1 << 19
@@ -40,6 +44,9 @@ class Planner:
     _plans: dict[For, Plan] = field(default_factory=dict)
 
     def plan(self, loop: For) -> Plan:
+        if loop.kind is Kind.PRODUCT:
+            axes = [stmt.axis for stmt in statements([loop]) if isinstance(stmt, For)]
+            return Plan(_PRODUCT_STEP * volume(axes) * _element_bits([loop]) / self.vector_bits, 1)
         if loop not in self._plans:
             plan = Plan(_Count(self, None).loop(loop), 1)
             if _can_have_lanes(loop):
@@ -69,12 +76,15 @@ class Planner:
 
 def _can_have_lanes(loop: For) -> bool:
     """Lanes write in their order only if no inner loop brings them back to the same elements."""
+    inside = max(
+        [stmt.kind for stmt in statements(loop.body) if isinstance(stmt, For)], default=Kind.PARALLEL
+    )
     if loop.kind is Kind.ORDERED:
-        return not any(isinstance(s, For) and s.kind is not Kind.PARALLEL for s in statements(loop.body))
-    return loop.kind <= Kind.REDUCTION and loop.trips > 1
+        return inside is Kind.PARALLEL
+    return loop.kind <= Kind.REDUCTION and loop.trips > 1 and inside is not Kind.PRODUCT
 
 
-def _element_bits(body: Body) -> int:
+def _element_bits(body: Iterable[Stmt]) -> int:
     """The width of the values that most of the work is on. Narrower than 32 bits gains little."""
     work: Counter[bool] = Counter()
     for stmt in statements(body):

@@ -9,7 +9,7 @@ from cinnjax.ir.expr import axis
 from cinnjax.ir.loops import Body, Fold, For, Kind, Stmt, While, bottom_up, rewritten, statements, with_bodies
 from cinnjax.ir.rewrite import substitute
 from cinnjax.ir.uniformity import Uniformity
-from cinnjax.schedule import reshape
+from cinnjax.schedule import products, reshape
 from cinnjax.schedule.cost import Planner, size, traffic
 from cinnjax.schedule.lanes import Tiling, in_lanes, waste
 from cinnjax.schedule.privatise import privatise, shared_folds
@@ -57,7 +57,11 @@ class _Scheduler:
     planner: Planner
 
     def partition(self, stmt: Stmt) -> Body:
-        if isinstance(stmt, For) and 0 < len(cuts := reshape.breakpoints(stmt)) < _MOST_PIECES:
+        if (
+            isinstance(stmt, For)
+            and stmt.kind is not Kind.PRODUCT
+            and 0 < len(cuts := reshape.breakpoints(stmt)) < _MOST_PIECES
+        ):
             cut = reshape.pieces(stmt, cuts)
             if self.planner.cost(cut) < _PARTITION_GAIN * self.planner.plan(stmt).cost:
                 return cut
@@ -77,6 +81,8 @@ class _Scheduler:
         return self.planner.plan(loop).cost + traffic(loop) / BYTES_PER_INSTRUCTION
 
     def loop(self, loop: For, worth: float, has_lanes: bool) -> Body:
+        if loop.kind is Kind.PRODUCT:
+            return products.in_registers(loop, self.cpu)
         shares = worth < math.inf and loop.kind <= Kind.REDUCTION and self.work(loop) >= worth
         tiling = None if has_lanes else self.tiling(loop, shares)
         if shares and (shared := self.in_chunks(loop, tiling)):

@@ -1,0 +1,54 @@
+"""Sees a sum of products as a matrix product, whichever operation it came from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from cinnjax.ir.expr import Expr
+from cinnjax.ir.index import step
+from cinnjax.ir.loops import Fold
+
+# Smaller products do better with the lanes across their batch, or inside their neighbours' loops.
+_FEWEST_ROWS, _FEWEST_COLUMNS, _LEAST_DEPTH, _LEAST_VOLUME = 4, 8, 8, 4096
+
+
+def volume(axes: Iterable[Expr]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """`left` ignores the `columns`, `right` ignores the `rows`, and the sum ignores the `depth`.
+
+    The last of the columns is the sum's innermost axis. Each kind of axis goes from the outside in.
+    """
+
+    fold: Fold
+    left: Expr
+    right: Expr
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]
+    depth: tuple[Expr, ...]
+    columns: tuple[Expr, ...]
+
+    @staticmethod
+    def of(fold: Fold, axes: Iterable[Expr]) -> Product | None:
+        offset, axes = fold.accumulators[0].args[0], list(axes)
+        kept = sorted([a for a in axes if a in offset.axes], key=lambda a: -step(offset, a))
+        if fold.combiner.name != "add" or len(fold.values) != 2 or not kept:
+            return None
+        left, right = sorted(fold.values, key=lambda factor: kept[-1] in factor.axes)
+        if kept[-1] in left.axes or kept[-1] not in right.axes or not left.axes:
+            return None
+        rows = tuple(a for a in kept if a not in right.axes)
+        columns = tuple(a for a in kept if a in right.axes and a not in left.axes)
+        batch = tuple(a for a in kept if a in right.axes and a in left.axes)
+        return Product(fold, left, right, batch, rows, tuple(a for a in axes if a not in kept), columns)
+
+    @property
+    def reuses_enough(self) -> bool:
+        m, k, n = volume(self.rows), volume(self.depth), volume(self.columns)
+        wide = m >= _FEWEST_ROWS and n >= _FEWEST_COLUMNS and k >= _LEAST_DEPTH
+        return wide and m * k * n >= _LEAST_VOLUME and self.left.op == "load"
