@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import logging
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from jax.extend.core import JaxprEqn
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
 
 from cinnjax.errors import CompileError, Declined, FallbackWarning
 from cinnjax.frontend import compat, gain, jaxprs, sharding
@@ -15,7 +22,62 @@ from cinnjax.frontend.group import Group, Partition
 from cinnjax.frontend.platforms import PLATFORMS
 from cinnjax.frontend.primitives import group_p, kernel_p
 
+Code = TypeVar("Code", covariant=True)
+Outcome = Literal["compiled", "jitted", "declined", "unserved", "failed"]
+Observer = Callable[[Group, compat.Rule], compat.Rule]
+
 _log = logging.getLogger("cinnjax")
+_observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+
+
+class BackEnd(Protocol[Code]):
+    """A `Platform`, whose code is a lowering rule, or its counterpart in `explain`, whose code is to read."""
+
+    @property
+    def unserved(self) -> Callable[[], str | None]: ...
+
+    @property
+    def compile(self) -> Callable[[Group, ir.Module], Code]: ...
+
+
+@dataclass(frozen=True)
+class Decision(Generic[Code]):
+    """What a group becomes: `code` if it is compiled, and otherwise XLA's, for `reason`."""
+
+    outcome: Outcome
+    reason: str = ""
+    code: Code | None = None
+    error: Exception | None = None
+
+
+def decide(group: Group, back_end: BackEnd[Code] | None) -> Decision[Code]:
+    """The one decision that lowering acts on and `explain` shows. It neither warns nor logs."""
+    backend = group.options.backend
+    if backend == "xla":
+        return Decision("jitted", 'backend="xla" runs each group as one jitted function')
+    if back_end is None:
+        return Decision("jitted", "this platform runs each group as one jitted function")
+    if backend == "auto" and (reason := gain.hopeless(group)):
+        return Decision("declined", reason)
+    if (reason := back_end.unserved()) is not None:
+        return Decision("unserved", f"cinnjax leaves every group to XLA on this machine: {reason}")
+    try:
+        return Decision("compiled", code=back_end.compile(group, group.module()))
+    except Declined as declined:
+        return Decision("declined", str(declined))
+    except Exception as error:
+        failure = f"cinnjax failed to compile {group.name} ({type(error).__name__}: {error})"
+        return Decision("failed", failure, error=error)
+
+
+@contextlib.contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """In this block, a compiled group is lowered by what `observer` makes of the rule that calls it."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 def rewrite(partition: Partition, platform: str) -> compat.Jaxpr | None:
@@ -45,27 +107,32 @@ def _nested(eqn: JaxprEqn, partition: Partition, platform: str) -> JaxprEqn | No
 
 
 def _call(group: Group, platform: str) -> JaxprEqn | None:
-    backend = group.options.backend
-    if backend == "auto" and platform in PLATFORMS and (reason := gain.hopeless(group)):
-        _log.debug("%s: left to XLA: %s", group.name, reason)
+    decision = decide(group, PLATFORMS.get(platform))
+    _announce(group, decision)
+    like = functools.partial(compat.new_equation, group.equations[-1])
+    if decision.code is not None:
+        rule = functools.partial(_named, group.name, decision.code)
+        if observer := _observer.get():
+            rule = observer(group, rule)
+        emit = functools.partial(sharding.on_each_device, rule)
+        results = tuple(var.aval for var in group.outputs)
+        return like(kernel_p, group.inputs, group.outputs, results=results, emit=emit)
+    if decision.outcome in ("declined", "failed") and group.options.backend == "auto":
         return None
-    last = group.equations[-1]
-    if backend != "xla" and platform in PLATFORMS and _serves(platform):
-        if (rule := _compile(group, platform)) is not None:
-            results = tuple(var.aval for var in group.outputs)
-            emit = functools.partial(sharding.on_each_device, rule)
-            return compat.new_equation(
-                last, kernel_p, group.inputs, group.outputs, results=results, emit=emit
-            )
-        if backend == "auto":
-            return None
-    return compat.new_equation(last, group_p, group.inputs, group.outputs, name=group.name, jaxpr=group.jaxpr)
+    return like(group_p, group.inputs, group.outputs, name=group.name, jaxpr=group.jaxpr)
 
 
-def _serves(platform: str) -> bool:
-    if (reason := PLATFORMS[platform].unserved()) is not None:
-        _warn_once(f"cinnjax leaves every group to XLA on this machine: {reason}")
-    return reason is None
+def _announce(group: Group, decision: Decision[compat.Rule]) -> None:
+    match decision.outcome:
+        case "declined":
+            _log.info("%s: left to XLA: %s", group.name, decision.reason)
+        case "unserved":
+            _warn_once(decision.reason)
+        case "failed" if group.options.backend == "native":
+            raise CompileError(decision.reason) from decision.error
+        case "failed":
+            _log.info("%s: falls back to XLA", group.name, exc_info=decision.error)
+            warnings.warn(f"{decision.reason}, so XLA runs it", FallbackWarning, stacklevel=2)
 
 
 @functools.cache
@@ -73,15 +140,8 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
-def _compile(group: Group, platform: str) -> compat.Rule | None:
-    try:
-        return PLATFORMS[platform].compile(group, group.module())
-    except Declined as reason:
-        _log.info("%s: left to XLA: %s", group.name, reason)
-    except Exception as error:
-        failure = f"cinnjax failed to compile {group.name} ({type(error).__name__}: {error})"
-        if group.options.backend == "native":
-            raise CompileError(failure) from error
-        _log.info("%s: falls back to XLA", group.name, exc_info=True)
-        warnings.warn(f"{failure}, so XLA runs it", FallbackWarning, stacklevel=2)
-    return None
+def _named(name: str, rule: compat.Rule, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+    """XLA names an instruction after its location, and the profiler shows only that name."""
+    label = re.sub(r"[\W_]+", "_", f"cinnjax_{name}")
+    with ir.Location.name(f"{ctx.name_stack}/{label}".lstrip("/"), childLoc=ir.Location.current):
+        return rule(ctx, *args)
