@@ -95,7 +95,7 @@ def build(source: Origin) -> Any:
     function = source.function
     if not callable(function):
         raise TypeError(f"Expected a callable value, got {function!r}")
-    if _disabled():
+    if disabled():
         fused = jax.jit(function, **source.jit_options)
     elif not hook.install():
         message = f"cinnjax cannot extend the lowering of JAX {jax.__version__}, so fuse is plain jax.jit"
@@ -128,7 +128,8 @@ def _jit_keywords() -> frozenset[str]:
     return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
 
 
-def _disabled() -> bool:
+def disabled() -> bool:
+    """Whether `CINNJAX_DISABLE` makes `fuse` plain `jax.jit`."""
     setting = os.environ.get("CINNJAX_DISABLE", "").strip().lower()
     if setting not in ("", "0", "false", "1", "true"):
         raise ValueError(f"CINNJAX_DISABLE must be 1, 0, true or false, not {setting!r}")

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +18,7 @@ import jax
 from jax._src import config, source_info_util, util
 from jax._src import core as private_core
 from jax._src.interpreters import mlir as private_mlir
+from jax._src.interpreters import partial_eval
 from jax.extend import core
 from jax.extend.core import primitives
 from jax.interpreters import mlir
@@ -84,6 +87,15 @@ def new_equation(
 
 def callee(eqn: core.JaxprEqn, platform: str) -> tuple[Jaxpr, Sequence[Atom]] | None:
     """If `eqn` does no more than call a jaxpr once it is lowered: that jaxpr and its arguments."""
+    found = _callee(eqn, platform)
+    if found is None or not found[0].is_high:
+        return found
+    # A rule that traces its callee again expands high-level primitives only then. They have no lowering.
+    with eqn.ctx.manager:
+        return partial_eval.lower_jaxpr2(found[0]), found[1]
+
+
+def _callee(eqn: core.JaxprEqn, platform: str) -> tuple[Jaxpr, Sequence[Atom]] | None:
     params, operands = eqn.params, eqn.invars
     match eqn.primitive.name:
         case "jit":
@@ -171,9 +183,12 @@ def is_threefry_key(dtype: Any) -> bool:
 # Source lines
 
 
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
 def source_line(eqn: core.JaxprEqn) -> tuple[str, int, str] | None:
-    """The file, line and function of the user's code that made `eqn`."""
-    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    """The file, line and function that made `eqn`: in the user's own code, or failing that in a library's."""
+    frame = _frame(eqn.source_info.traceback)
     return None if frame is None else (frame.file_name, frame.start_line, frame.function_name)
 
 
@@ -181,16 +196,20 @@ def defining_file(jaxpr: Jaxpr) -> str:
     return opened(jaxpr)[0].debug_info.func_filename or ""
 
 
-def is_users(jaxpr: Jaxpr) -> bool:
-    """Whether a jaxpr was traced from a function of the user's, not one of JAX's."""
-    file = defining_file(jaxpr)
-    return bool(file) and bool(source_info_util.is_user_filename(file))
+def nested_source(call: Any, inner: Any) -> Any:
+    """The source information of an equation once its call is inlined. JAX's tracebacks end at the call."""
+    own = _closeness(_frame(inner.traceback)) >= _closeness(_frame(call.traceback))
+    return source_info_util.SourceInfo((inner if own else call).traceback, call.name_stack + inner.name_stack)
 
 
-def nested_source(call: Any, inner: Any, *, own_line: bool) -> Any:
-    """The source information of an equation once its call is inlined."""
-    traceback = inner.traceback if own_line and inner.traceback is not None else call.traceback
-    return source_info_util.SourceInfo(traceback, call.name_stack + inner.name_stack)
+@functools.lru_cache(maxsize=256)
+def _frame(traceback: Any) -> Any:
+    frames = (f for f in source_info_util.user_frames(traceback) if not f.file_name.startswith(_OURS))
+    return max(frames, key=_closeness, default=None)
+
+
+def _closeness(frame: Any) -> int:
+    return 0 if frame is None else 1 if re.search(r"(site|dist)-packages", frame.file_name) else 2
 
 
 # Functions

@@ -22,13 +22,13 @@ _IDENTITIES = frozenset({"copy", "name", "stop_gradient"})
 
 def flatten(jaxpr: Jaxpr, options: Options, platform: str) -> Jaxpr:
     """`jaxpr` without calls, but for those with their own shardings, layouts or `fuse` options."""
-    return _flatten(jaxpr, options, platform, None, own_lines=True)
+    return _flatten(jaxpr, options, platform, None)
 
 
-def _flatten(jaxpr: Jaxpr, options: Options, platform: str, call: Any, *, own_lines: bool) -> Jaxpr:
+def _flatten(jaxpr: Jaxpr, options: Options, platform: str, call: Any) -> Jaxpr:
     flat = _Flat(options, platform)
     invars = compat.opened(jaxpr)[0].invars
-    outvars = flat.inline(jaxpr, invars, call, own_lines=own_lines)
+    outvars = flat.inline(jaxpr, invars, call)
     eqns = resize.with_taps(flat.eqns, flat.resize_products)
     return compat.edited(jaxpr, invars, outvars, jaxprs.live(eqns, outvars))
 
@@ -41,12 +41,8 @@ class _Flat:
     constants: dict[tuple[int, Any], Var] = field(default_factory=dict)
     resize_products: list[int] = field(default_factory=list)
 
-    def inline(self, jaxpr: Jaxpr, arguments: Sequence[Atom], call: Any, *, own_lines: bool) -> list[Atom]:
-        """Appends a copy of `jaxpr` with new variables, and returns its results.
-
-        JAX traces each of its own functions once, so their equations remember the first caller in the
-        process. Those take their line from `call` instead.
-        """
+    def inline(self, jaxpr: Jaxpr, arguments: Sequence[Atom], call: Any) -> list[Atom]:
+        """Appends a copy of `jaxpr` with new variables, and returns its results."""
         inner, values = compat.opened(jaxpr)
         renamed: dict[Var, Atom] = dict(zip(inner.invars, arguments, strict=True))
         renamed.update((v, self.constant(v, value)) for v, value in zip(inner.constvars, values, strict=True))
@@ -57,12 +53,12 @@ class _Flat:
         for eqn in inner.eqns:
             source = eqn.source_info
             if call is not None:
-                source = compat.nested_source(call, source, own_line=own_lines)
-            results = self.add(eqn.replace(invars=read(eqn.invars), source_info=source), own_lines=own_lines)
+                source = compat.nested_source(call, source)
+            results = self.add(eqn.replace(invars=read(eqn.invars), source_info=source))
             renamed.update(zip(eqn.outvars, results, strict=True))
         return read(inner.outvars)
 
-    def add(self, eqn: JaxprEqn, *, own_lines: bool) -> Sequence[Atom]:
+    def add(self, eqn: JaxprEqn) -> Sequence[Atom]:
         options = self.options
         if eqn.primitive.name == "jit":
             options = unmark(eqn.params["name"])[1] or options
@@ -70,26 +66,23 @@ class _Flat:
             if _is_identity(eqn):
                 return eqn.invars
             if (called := compat.callee(eqn, self.platform)) is not None:
-                return self.add_call(eqn, called[0], list(called[1]), own_lines=own_lines)
+                return self.add_call(eqn, called[0], list(called[1]))
         if nested := jaxprs.bodies(eqn):
-            call = None if own_lines else eqn.source_info
-            flat = [_flatten(body, options, self.platform, call, own_lines=own_lines) for _, body in nested]
+            flat = [_flatten(body, options, self.platform, eqn.source_info) for _, body in nested]
             eqn = jaxprs.with_bodies(eqn, flat)
         eqn.outvars = [Var(v.aval) for v in eqn.outvars]
         self.eqns.append(eqn)
         return eqn.outvars
 
-    def add_call(self, eqn: JaxprEqn, jaxpr: Jaxpr, arguments: list[Atom], *, own_lines: bool) -> list[Atom]:
+    def add_call(self, eqn: JaxprEqn, jaxpr: Jaxpr, arguments: list[Atom]) -> list[Atom]:
         if barred := compat.barred_operands(eqn):
             before = [arguments[i] for i in barred]
             after = [Var(atom.aval) for atom in before]
             self.eqns.append(compat.new_equation(eqn, compat.barrier_primitive(), before, after))
             for i, var in zip(barred, after, strict=True):
                 arguments[i] = var
-        if eqn.primitive.name == "jit":
-            own_lines = compat.is_users(jaxpr)
         start = len(self.eqns)
-        results = self.inline(jaxpr, arguments, eqn.source_info, own_lines=own_lines)
+        results = self.inline(jaxpr, arguments, eqn.source_info)
         if resize.is_resize(eqn):
             added = range(start, len(self.eqns))
             self.resize_products += [i for i in added if self.eqns[i].primitive.name == "dot_general"]

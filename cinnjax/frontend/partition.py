@@ -31,14 +31,14 @@ def partition(
     """
     names = (f"{name}_{number}" for number in itertools.count())
     given_up = [position for position, flag in enumerate(donated) if flag]
-    return _partition(flatten(jaxpr, options, platform), options, names, given_up, devices)
+    return _partition(flatten(jaxpr, options, platform), options, platform, names, given_up, devices)
 
 
 def _partition(
-    flat: Jaxpr, options: Options, names: Iterator[str], given_up: Sequence[int], devices: int
+    flat: Jaxpr, options: Options, platform: str, names: Iterator[str], given_up: Sequence[int], devices: int
 ) -> Partition:
     jaxpr, _ = compat.opened(flat)
-    role = roles.assign(flat, options, devices)
+    role = roles.assign(flat, options, platform, devices)
     drafts = _drafts(jaxpr.eqns, variables(jaxpr.outvars), role, _phases(flat, role))
     dying = donation.dying_inputs(drafts, variables(jaxpr.outvars), {jaxpr.invars[i] for i in given_up})
 
@@ -54,7 +54,7 @@ def _partition(
             own = unmark(step.params["name"])[1] if step.primitive.name == "jit" else None
             spread = compat.devices_in_body(step) if step.primitive.name == "shard_map" else devices
             bodies[step] = tuple(
-                _partition(body, own or options, names, compat.carries(step, parameter), spread)
+                _partition(body, own or options, platform, names, compat.carries(step, parameter), spread)
                 for parameter, body in nested
             )
     return Partition(flat, tuple(steps), role.refused, bodies)

@@ -32,7 +32,8 @@ kernel_p = core.Primitive("cinnjax_kernel")
 """A group as our own code. `emit` is the lowering rule that calls it."""
 kernel_p.multiple_results = True
 kernel_p.def_abstract_eval(lambda *_, results, emit: results)
-mlir.register_lowering(kernel_p, lambda ctx, *args, results, emit: emit(ctx, *args))
+# A cached rule would lose the location that names the kernel in profiles.
+mlir.register_lowering(kernel_p, lambda ctx, *args, results, emit: emit(ctx, *args), cacheable=False)
 
 
 def constant(var: core.Var, value: Any) -> core.JaxprEqn:

@@ -33,10 +33,10 @@ class Roles:
     refused: dict[JaxprEqn, Refusal]
 
 
-def assign(jaxpr: compat.Jaxpr, options: Options, devices: int) -> Roles:
+def assign(jaxpr: compat.Jaxpr, options: Options, platform: str, devices: int) -> Roles:
     """`devices` is the number across which XLA may spread each value."""
     eqns, results = jaxpr.eqns, set(variables(compat.opened(jaxpr)[0].outvars))
-    refused = {eqn: refusal for eqn in eqns if (refusal := _refusal(eqn, options, devices))}
+    refused = {eqn: refusal for eqn in eqns if (refusal := _refusal(eqn, options, platform, devices))}
     refused |= _beside_products(eqns, results, refused)
     if options.backend == "auto":
         refused |= _folded_constants(eqns, refused)
@@ -85,8 +85,8 @@ def _keeps_its_type(eqn: JaxprEqn) -> bool:
     return is_cast and jaxprs.dtype(eqn.invars[0]) == jaxprs.dtype(eqn.outvars[0])
 
 
-def _refusal(eqn: JaxprEqn, options: Options, devices: int) -> Refusal | None:
-    if (found := support.obstacle(eqn, options)) is None:
+def _refusal(eqn: JaxprEqn, options: Options, platform: str, devices: int) -> Refusal | None:
+    if (found := support.obstacle(eqn, options, platform)) is None:
         reason = sharding.obstacle(eqn, devices)
         return None if reason is None else Refusal(eqn, reason)
     cause = Refusal(*found)

@@ -36,9 +36,9 @@ def _iota(b: Builder, op: Op) -> Tensor:
 @imports("bitcast_convert")
 def _bitcast(b: Builder, op: Op, x: Tensor) -> Tensor:
     """Between sizes, the narrower array has one more axis, with the least significant part first."""
-    source, target = UNSIGNED[x.dtype.bits], UNSIGNED[op.dtype.bits]
-    if source is target:
+    if x.dtype.bits == op.dtype.bits:
         return b.map(lambda element: bitcast(element, op.dtype), x)
+    source, target = UNSIGNED[x.dtype.bits], UNSIGNED[op.dtype.bits]
 
     def part(at: Indices) -> Expr:
         return convert(bitcast(x[at[:-1]], source) >> convert(at[-1] * target.bits, source), target)

@@ -35,13 +35,17 @@ def test_cholesky(shape):
     assert_like_jax(jnp.linalg.cholesky, definite(*shape))
 
 
+def test_the_bare_cholesky_primitive_keeps_the_upper_triangle():
+    assert_like_jax(lax.linalg.cholesky_p.bind, definite(5, 4))
+
+
 def test_cholesky_of_matrices_that_are_not_positive_definite():
     a = definite(7, 3)
     a[0], a[1, 2, 2], a[2], a[3, 0, 0], a[4, 0, 2] = 0, -1, 1, NAN, NAN
     assert_like_jax(lambda a: lax.linalg.cholesky(a, symmetrize_input=False), a)
 
 
-@pytest.mark.parametrize("left_side, lower", itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize("left_side, lower", list(itertools.product([False, True], repeat=2)))
 def test_triangular_solve_reads_only_its_triangle(left_side, lower):
     a = np.where(np.tri(4, dtype=bool), definite(2, 4), np.float32(NAN))
 

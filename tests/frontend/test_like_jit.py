@@ -154,6 +154,14 @@ def custom_batching(jit):
 
 
 @scenario
+def iterative_solvers(jit):
+    matrix = X.T @ X + np.eye(4, dtype=X.dtype)
+    loss = lambda b: jax.scipy.sparse.linalg.cg(lambda x: matrix @ x, b, tol=1e-8)[0].sum()
+    scaled = jax.custom_batching.sequential_vmap(lambda x: jnp.ldexp(*jnp.frexp(x)))
+    return jit(jax.value_and_grad(loss))(X[0]), jit(scaled)(X)
+
+
+@scenario
 def refs(jit):
     captured, passed = jax.new_ref(jnp.zeros(4)), jax.new_ref(jnp.array(X))
 
@@ -247,12 +255,10 @@ def xla_metadata(jit):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_scenario(name, back_half, monkeypatch):
-    outcomes, compile_group = [], rewrite._compile
-    monkeypatch.setattr(
-        rewrite, "_compile", lambda *args: outcomes.append(compile_group(*args)) or outcomes[-1]
-    )
+    decisions, decide = [], rewrite.decide
+    monkeypatch.setattr(rewrite, "decide", lambda *args: decisions.append(decide(*args)) or decisions[-1])
     got, want = (SCENARIOS[name](jit) for jit in (functools.partial(cinnjax.fuse, backend="native"), jax.jit))
-    assert outcomes and all(outcomes), "a group was not compiled"
+    assert decisions and all(decision.code for decision in decisions), "a group was not compiled"
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
     assert_close(got, want, rtol=1e-5, atol=1e-6)

@@ -65,7 +65,7 @@ def test_a_report_sees_the_modules_and_flags_that_lowering_does(prepare):
         step = lambda c, _: (jnp.tanh(c @ c) * 2, jnp.sin(c))
         return jax.nn.softmax(lax.scan(step, jnp.exp(x), length=3)[0])
 
-    options, args = {"backend": "native", "donate_argnums": 0}, (X[:, :200], 1.0)
+    options, args = {"backend": "native", "donate_argnums": 0, "deny": ["dot_general"]}, (X[:, :200], 1.0)
     cinnjax.fuse(fn, **options).lower(*args)
     lowered = [(str(c.args[0]), c.kwargs["name"], c.kwargs["donated"]) for c in prepare.call_args_list]
     assert len(lowered) == 3
@@ -91,7 +91,7 @@ def test_a_declined_function_is_the_program_that_jit_compiles(prepare):
 
 def test_a_declined_group_is_inline_beside_an_accepted_one(prepare):
     prepare.side_effect = [Declined("no gain"), prepare.return_value]
-    text = cinnjax.fuse(lambda x: jax.nn.softmax(jnp.sin(x) @ x.T)).lower(X).as_text()
+    text = cinnjax.fuse(lambda x: jax.nn.softmax(jnp.sin(x) @ x.T), deny=["dot_general"]).lower(X).as_text()
     assert re.search(r"stablehlo.sine[^}]*dot_general[^}]*@cinnjax_mock", text)
 
 
@@ -136,7 +136,8 @@ def test_jitted_groups(prepare, platform, backend):
     def layer(x):
         return jnp.tanh(jnp.exp(x) @ x.T)
 
-    text = cinnjax.fuse(layer, backend=backend).trace(X).lower(lowering_platforms=(platform,)).as_text()
+    fused = cinnjax.fuse(layer, backend=backend, deny=["dot_general"])
+    text = fused.trace(X).lower(lowering_platforms=(platform,)).as_text()
     assert re.findall(r"call @(layer_\d)\(", text) == ["layer_0", "layer_1"]
     prepare.assert_not_called()
 

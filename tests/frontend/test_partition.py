@@ -27,7 +27,7 @@ def callback(x):
     return jax.pure_callback(np.sin, array(*x.shape), x)
 
 
-MATRIX = array(128, 128)
+MATRIX = array(1024, 1024)
 
 TAKEN = {
     "matrix-vector": (jnp.matmul, array(999, 999), array(999)),
@@ -63,7 +63,7 @@ def test_taken_whole(name):
 
 
 REFUSED = {
-    "product": ("dot_general", "large matrix product (128 x 128 by", jnp.matmul, MATRIX, MATRIX),
+    "product": ("dot_general", "large matrix product (1024 x 1024 by", jnp.matmul, MATRIX, MATRIX),
     "convolution": (
         "conv_general_dilated",
         "large conv",
@@ -73,6 +73,7 @@ REFUSED = {
     ),
     "sort": ("sort", "long axis", jnp.sort, array(257)),
     "top_k": ("top_k", "long axis", lambda x: lax.top_k(x, 3), array(2, 257)),
+    "unstable sort": ("sort", "equal keys", lambda x: jnp.argsort(x, stable=False), array(9)),
     "cholesky": ("cholesky", "side 17", jnp.linalg.cholesky, array(17, 17)),
     "fft": ("fft", "library call", jnp.fft.fft, array(8)),
     "callback": ("pure_callback", "callback", callback, array(3)),
@@ -138,11 +139,11 @@ def test_rematerialisation_keeps_its_barrier():
 
 def test_masks_and_broadcasts_follow_their_consumers():
     def fn(x, bias):
-        mask, wide = jnp.tri(128, dtype=bool), jnp.broadcast_to(bias, x.shape)
+        mask, wide = jnp.tri(1024, dtype=bool), jnp.broadcast_to(bias, x.shape)
         y = jnp.where(mask, x, wide)
         return jnp.where(mask, y @ y, wide)
 
-    partition = partition_of(fn, MATRIX, array(128))
+    partition = partition_of(fn, MATRIX, array(1024))
     assert [(len(group.inputs), len(group.outputs)) for group in partition.groups] == [(2, 1), (2, 1)]
     assert all("iota" in group.primitives for group in partition.groups)
     assert len(partition.steps) == 3
@@ -167,7 +168,7 @@ def test_views_that_xla_needs_are_not_outputs():
 
 def test_transposes_and_casts_beside_a_product_stay_with_it():
     fn = lambda x, w: jnp.tanh((jnp.exp(x).T @ w.astype(np.float32)).T)
-    partition = partition_of(fn, MATRIX, array(128, 128, dtype=np.float16))
+    partition = partition_of(fn, MATRIX, array(1024, 1024, dtype=np.float16))
     assert [group.primitives for group in partition.groups] == [("exp",), ("tanh",)]
 
 
@@ -210,6 +211,11 @@ def test_a_group_runs_as_a_function_of_its_own():
 
 def test_partitioning_needs_no_device():
     assert len(partition_of(jax.nn.softmax, MATRIX, platform="cuda").groups) == 1
+
+
+def test_only_the_cpu_takes_a_product_with_one_small_matrix():
+    args = jnp.matmul, array(4096, 64), array(64, 64)
+    assert [list(reasons(partition_of(*args, platform=p))) for p in ("cpu", "cuda")] == [[], ["dot_general"]]
 
 
 def test_a_function_that_computes_nothing_has_no_groups():

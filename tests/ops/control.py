@@ -96,9 +96,8 @@ def _carries():
     yield case("each row from the last", rows, whole(19, 37))
     yield case("scan gradient", grad_of(_pendulum), normal(2), compare=ROUNDED)
     yield case("batched scan gradient", jax.vmap(grad_of(_pendulum)), normal(67, 2), compare=ROUNDED)
-    yield case(
-        "checkpointed gradient", grad_of(jax.checkpoint(jax.vmap(_pendulum))), normal(19, 2), compare=ROUNDED
-    )
+    recomputed = jax.checkpoint(jax.vmap(_pendulum), prevent_cse=False)  # its barrier would be XLA's
+    yield case("checkpointed gradient", grad_of(recomputed), normal(19, 2), compare=ROUNDED)
     yield case("scan tangent", lambda y: jax.jvp(_pendulum, (y,), (y,)), normal(2), compare=ROUNDED)
     yield case("cond gradient", jax.vmap(grad_of(lambda x: _branch(x)[0] * x)), whole(37, 5))
     gamma = lambda seed, a: jax.random.gamma(jax.random.key(seed), a)
