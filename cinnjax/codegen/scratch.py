@@ -10,6 +10,9 @@ from cinnjax.ir.loops import Alloc, Body
 # Whole cache lines, so that threads never share one.
 _ALIGNMENT = 128
 
+# Buffers that lie whole pages apart compete for the same few lines of the cache.
+_PAGE, _SKEW = 4096, 3 * _ALIGNMENT
+
 
 class Arena:
     """`size` is the most that was ever in use."""
@@ -22,6 +25,7 @@ class Arena:
         """The lowest offset with enough room."""
         self.release(owner)
         start, size = 0, -(-size // _ALIGNMENT) * _ALIGNMENT
+        size += _SKEW * (size % _PAGE == 0 < size)
         for begin, end in sorted(self.spans.values()):
             if begin - start >= size:
                 break

@@ -107,16 +107,62 @@ class Vectors:
             value = self.get(f"extractelement {self.type()} {vector}, i64 {lane}")
             self.do(f"store {self.element} {value}, ptr {self.step(pointer, lane * stride)}")
 
-    def interleave(self, fields: Sequence[str], part: int) -> str:
-        """One vector's worth of records, each of which has one lane of every field."""
+    def gather_each(self, pointer: str, indices: str, kind: str, slot: str) -> str:
+        """Plain loads beat the gather instruction of most CPUs. `slot` has room for the indices, of `kind`."""
+        self.do(f"store volatile <{self.width} x {kind}> {indices}, ptr {slot}")
         result = "poison"
-        for n, source in enumerate(fields):
-            places = [divmod(part * self.width + lane, len(fields)) for lane in range(self.width)]
-            picks = [
-                self.width + record if which == n else lane for lane, (record, which) in enumerate(places)
-            ]
-            result = self.shuffle(result, source, picks)
+        for lane in range(self.width):
+            index = self.get(
+                f"load volatile {kind}, ptr {self.get(f'getelementptr {kind}, ptr {slot}, i64 {lane}')}"
+            )
+            place = self.get(f"getelementptr {self.element}, ptr {pointer}, {kind} {index}")
+            loaded = self.get(f"load {self.element}, ptr {place}")
+            result = self.get(f"insertelement {self.type()} {result}, {self.element} {loaded}, i64 {lane}")
         return result
+
+    def look_up(self, table: str, indices: str, kind: str) -> str:
+        """The lanes of `table` at `indices`. LLVM makes one instruction of this, if the CPU has it."""
+        result = "poison"
+        for lane in range(self.width):
+            index = self.get(f"extractelement <{self.width} x {kind}> {indices}, i64 {lane}")
+            value = self.get(f"extractelement {self.type()} {table}, {kind} {index}")
+            result = self.get(f"insertelement {self.type()} {result}, {self.element} {value}, i64 {lane}")
+        return result
+
+    def fields(self, vectors: Sequence[str]) -> list[str]:
+        """Takes apart records that have as many fields as there are vectors."""
+        count, width = len(vectors), self.width
+        if count % 2 == 0:
+            pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+            halves = [
+                self.fields([self.shuffle(a, b, range(odd, 2 * width, 2)) for a, b in pairs])
+                for odd in (0, 1)
+            ]
+            return [field for pair in zip(*halves, strict=True) for field in pair]
+        sorted_out = self._rotated(vectors, -1)
+        inverse = pow(width, -1, count)
+        picks = lambda f: [(lane * count + f) % width for lane in range(width)]
+        return [self.shuffle(sorted_out[f * inverse % count], "poison", picks(f)) for f in range(count)]
+
+    def records(self, fields: Sequence[str]) -> list[str]:
+        """Undoes `fields`."""
+        count, width = len(fields), self.width
+        if count % 2 == 0:
+            picks = lambda start: [start + lane // 2 + lane % 2 * width for lane in range(width)]
+            pairs = zip(self.records(fields[::2]), self.records(fields[1::2]), strict=True)
+            return [self.shuffle(a, b, picks(start)) for a, b in pairs for start in (0, width // 2)]
+        places = lambda f: [(lane - f) * pow(count, -1, width) % width for lane in range(width)]
+        order = [n * width % count for n in range(count)]
+        return self._rotated([self.shuffle(fields[f], "poison", places(f)) for f in order], 1)
+
+    def _rotated(self, vectors: Sequence[str], direction: int) -> list[str]:
+        """With an odd count, each field has one element in each lane. Blends move those to one vector, or back."""
+        vectors, count, width = list(vectors), len(vectors), self.width
+        turns = [direction * lane * pow(width, -1, count) % count for lane in range(width)]
+        for distance in (1 << bit for bit in range(max(turns).bit_length())):
+            picks = [lane + width * bool(turn & distance) for lane, turn in enumerate(turns)]
+            vectors = [self.shuffle(vectors[n], vectors[(n + distance) % count], picks) for n in range(count)]
+        return vectors
 
     def transpose(self, rows: Sequence[str]) -> list[str]:
         """Swaps the off-diagonal quarters of ever larger squares."""

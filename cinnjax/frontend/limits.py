@@ -6,7 +6,7 @@ THIN_PRODUCT_WIDTH = 4  # M or N: matrix-vector products
 THIN_PRODUCT_DEPTH = 4  # K: outer products
 SMALL_PRODUCT_MULTIPLIES = 32 * 32 * 32  # M * K * N
 
-# On a CPU, a product of floats is ours too if one of its three matrices is this small, as a layer's weights or an
+# On a CPU, a product or convolution of floats is ours too if one of its three matrices is this small, as a layer's weights or an
 # attention head's keys are. That one stays in the cache while blocks of the others pass through their neighbours.
 CACHED_MATRIX_BYTES = 512 << 10
 
@@ -17,6 +17,7 @@ SMALL_CONVOLUTION_MULTIPLIES = 32 * 32 * 32
 
 # The longest axis for `sort` and `top_k`. Our work per element grows with it, and XLA's with its logarithm.
 SORT_LENGTH = 256
+TOP_PASSES = 4  # `top_k` takes a pass for each of so few, along an axis of any length
 
 # The largest side of a matrix that is factored or solved in a kernel. Past it, LAPACK's call has paid off.
 MATRIX_SIDE = 16

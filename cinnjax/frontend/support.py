@@ -120,6 +120,12 @@ def _shape_rule(*names: str) -> Callable[[_ShapeRule], _ShapeRule]:
     return register
 
 
+def _is_tiled(eqn: JaxprEqn, platform: str, smallest: int) -> bool:
+    dtypes = {jaxprs.dtype(atom) for atom in (*eqn.invars, *eqn.outvars)}
+    is_cached = all(smallest * dtype.itemsize <= limits.CACHED_MATRIX_BYTES for dtype in dtypes)
+    return platform == "cpu" and is_cached and all(dtype in (np.float32, np.float64) for dtype in dtypes)
+
+
 @_shape_rule("dot_general")
 def _product(eqn: JaxprEqn, platform: str) -> str | None:
     if isinstance(eqn.params["precision"], jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
@@ -131,11 +137,11 @@ def _product(eqn: JaxprEqn, platform: str) -> str | None:
     )
     k = math.prod(shape(eqn.invars[0])[axis] for axis in contracted[0])
     thin = min(m, n) <= limits.THIN_PRODUCT_WIDTH or k <= limits.THIN_PRODUCT_DEPTH
-    is_float = all(jaxprs.dtype(v) in (np.float32, np.float64) for v in (*eqn.invars, *eqn.outvars))
-    smallest = min(m * k, k * n, m * n) * jaxprs.dtype(eqn.outvars[0]).itemsize
-    if platform == "cpu" and is_float and smallest <= limits.CACHED_MATRIX_BYTES:
-        return None
-    if thin or m * k * n <= limits.SMALL_PRODUCT_MULTIPLIES:
+    if (
+        thin
+        or _is_tiled(eqn, platform, min(m * k, k * n, m * n))
+        or m * k * n <= limits.SMALL_PRODUCT_MULTIPLIES
+    ):
         return None
     return f"a large matrix product ({m} x {k} by {k} x {n})"
 
@@ -152,7 +158,16 @@ def _convolution(eqn: JaxprEqn, platform: str) -> str | None:
     # A depthwise filter's gradient has the whole image as its window, and the taps as its outputs.
     outputs = jaxprs.elements(eqn.outvars[0])
     depthwise |= 1 < filters == eqn.params["batch_group_count"] and outputs <= filters * limits.DEPTHWISE_TAPS
-    if depthwise or taps <= limits.FEW_TAPS or taps * outputs <= limits.SMALL_CONVOLUTION_MULTIPLIES:
+    is_tiled = (
+        _is_tiled(eqn, platform, min(taps * filters, outputs))
+        and eqn.params["feature_group_count"] == 1 == eqn.params["batch_group_count"]
+    )
+    if (
+        is_tiled
+        or depthwise
+        or taps <= limits.FEW_TAPS
+        or taps * outputs <= limits.SMALL_CONVOLUTION_MULTIPLIES
+    ):
         return None
     return f"a large convolution ({taps} taps for each output)"
 
@@ -160,7 +175,8 @@ def _convolution(eqn: JaxprEqn, platform: str) -> str | None:
 @_shape_rule("sort", "top_k")
 def _sort(eqn: JaxprEqn, platform: str) -> str | None:
     length = shape(eqn.invars[0])[eqn.params.get("dimension", eqn.params.get("axis", -1))]
-    if length <= limits.SORT_LENGTH:
+    is_few = eqn.params.get("k", math.inf) <= limits.TOP_PASSES and jaxprs.dtype(eqn.invars[0]).itemsize <= 4
+    if length <= limits.SORT_LENGTH or is_few:
         return None
     return f"a sort along a long axis ({length} elements; the limit is {limits.SORT_LENGTH})"
 

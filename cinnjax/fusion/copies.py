@@ -19,7 +19,7 @@ from cinnjax.ir.rewrite import rename
 _Spans = list[tuple[int, int]]
 
 
-def _copy(stage: Stage) -> tuple[Buffer, Buffer] | None:
+def as_copy(stage: Stage) -> tuple[Buffer, Buffer] | None:
     """Source and target, if the stage is a plain copy."""
     if len(stage.body) == 1 and isinstance(store := stage.body[0], Store) and stage.overwrites:
         source, target = store.value, store.target
@@ -35,7 +35,7 @@ def postpone(stages: Sequence[Stage]) -> list[Stage]:
     for n, earlier in enumerate(waiting):
         for other in earlier:
             followers[other].append(n)
-    ready = sorted((_copy(stages[n]) is not None, n) for n, earlier in enumerate(waiting) if not earlier)
+    ready = sorted((as_copy(stages[n]) is not None, n) for n, earlier in enumerate(waiting) if not earlier)
     order = []
     while ready:
         _, done = heapq.heappop(ready)
@@ -43,7 +43,7 @@ def postpone(stages: Sequence[Stage]) -> list[Stage]:
         for n in followers[done]:
             waiting[n].remove(done)
             if not waiting[n]:
-                heapq.heappush(ready, (_copy(stages[n]) is not None, n))
+                heapq.heappush(ready, (as_copy(stages[n]) is not None, n))
     return order
 
 
@@ -105,7 +105,7 @@ def coalesce(
     `given` buffers hold values at the start and may be overwritten; `wanted` ones must hold values at the end.
     Both are known outside by name, so two of them may become one only if they are a `reusable` pair.
     """
-    stages = [s for s in stages if s.body and (not (pair := _copy(s)) or pair[0] is not pair[1])]
+    stages = [s for s in stages if s.body and (not (pair := as_copy(s)) or pair[0] is not pair[1])]
     lives = _lives(stages, given, wanted)
     pinned = {buffer: [buffer] for buffer in (*given, *wanted)}
     allowed, parents = set(reusable), dict[Buffer, Buffer]()
@@ -115,7 +115,7 @@ def coalesce(
             buffer = parents[buffer]
         return buffer
 
-    for pair in [*filter(None, map(_copy, stages)), *reusable]:
+    for pair in [*filter(None, map(as_copy, stages)), *reusable]:
         keep, drop = sorted(map(find, pair), key=lambda buffer: (buffer not in given, buffer not in pinned))
         if keep is drop or keep not in lives or drop not in lives:
             continue
@@ -127,5 +127,5 @@ def coalesce(
             if drop in pinned:
                 pinned[keep] += pinned[drop]
     names = {buffer: find(buffer) for buffer in parents}
-    needed = [s for s in stages if not (pair := _copy(s)) or find(pair[0]) is not find(pair[1])]
+    needed = [s for s in stages if not (pair := as_copy(s)) or find(pair[0]) is not find(pair[1])]
     return renamed(needed, names), names

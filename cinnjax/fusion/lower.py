@@ -6,17 +6,17 @@ Whatever might need a copy gets one here, and `copies.py` removes those that tur
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from cinnjax.fusion import copies, products
+from cinnjax.fusion import copies, products, swaps
 from cinnjax.fusion.axes import align
 from cinnjax.fusion.batch import lift_batch_axes
 from cinnjax.fusion.carries import lineage, origins, unfinished
 from cinnjax.fusion.cluster import nest_stages
+from cinnjax.fusion.factors import lay_out
 from cinnjax.fusion.inline import element, inline, whole
-from cinnjax.fusion.orient import orient
-from cinnjax.fusion.simplify import producers
+from cinnjax.fusion.simplify import producers, uses
 from cinnjax.fusion.stage import Stage
 from cinnjax.ir import graph as g
 from cinnjax.ir.buffers import Buffer
@@ -32,15 +32,17 @@ _FEW_ELEMENTS = 32
 
 
 def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int, tiles_products: bool = False) -> Program:
-    graph = orient(graph) if tiles_products else graph
+    graph, factors = lay_out(graph) if tiles_products else (graph, set())
     makers = producers(graph.nodes)
     flags = {n: unfinished(n, graph, makers) for n in graph.nodes if isinstance(n, g.Loop)}
-    inlining = inline(graph, [flag for flag in flags.values() if flag], cache_bytes)
+    inlining = inline(graph, [*factors, *filter(None, flags.values())], cache_bytes)
     nodes = defaultdict(list)
     for node in graph.nodes:
         if node not in inlining.inlined:
             nodes[node.scope].append(node)
-    lowering = _Lowering(nodes, inlining.resolve, origins(graph), flags, cache_bytes, tiles_products)
+    lowering = _Lowering(
+        nodes, inlining.resolve, origins(graph), flags, cache_bytes, tiles_products, uses(graph)
+    )
 
     outputs = [Buffer(x.dtype, x.size, f"out{n}") for n, x in enumerate(graph.outputs)]
     stages = lowering.stages(graph.scope)
@@ -71,6 +73,7 @@ class _Lowering:
     flags: dict[g.Loop, Buffer | None]
     cache_bytes: int
     tiles_products: bool
+    used: Collection[Buffer]
 
     def stages(self, scope: g.Scope) -> list[Stage]:
         found: list[Stage] = []
@@ -144,7 +147,7 @@ class _Lowering:
                 outside += [self.copy(result, carry.first, carry.shape)] if carry.first else []
             else:
                 before.append(self.copy(carry.state, carry.first, carry.shape))
-                after.append(self.copy(result, carry.state, carry.shape))
+                after += [self.copy(result, carry.state, carry.shape)] if result in self.used else []
         states = [names.get(carry.state, carry.state) for carry in node.carries]
         moves = [(state, carry.next, carry.shape) for state, carry in zip(states, node.carries, strict=True)]
         counted = node.control.op == "axis"
@@ -159,7 +162,13 @@ class _Lowering:
         cut = 0 if counted else 1 + next(n for n, s in enumerate(ordered) if isinstance(s.body[0], Check))
         any_flag = [node.control.attr] if self.flags[node] else []
         parts = [before, ordered[:cut], ordered[cut:], after]
-        axes, (first, test, step, last) = self.nested(parts, node.results, any_flag)
+        axes, parts = self.lifted(parts, node.results, any_flag)
+        private = [carry.state for carry in node.carries if carry.state not in names]
+        swapped = swaps.final_copies(parts[2], private) if counted and not axes else {}
+        parts[2] = [stage for stage in parts[2] if stage not in swapped]
+        first, test, step, last = self.nested(parts, axes)
+        if counted:
+            first, step, last = swaps.alternate((first, step, last), node.control, list(swapped.values()))
 
         if not counted:
             inner: Body = (While(test + step),)
@@ -190,23 +199,27 @@ class _Lowering:
                 self.stages(arm), list(zip(node.results, yields, node.shapes, strict=True)), names
             )
             arms.append(copies.coalesce(stages, list(names.values()), node.results, ())[0])
-        axes, bodies = self.nested(arms, node.results, ())
+        axes, arms = self.lifted(arms, node.results, ())
+        bodies = self.nested(arms, axes)
         body = bodies.pop()
         for condition in reversed(node.conditions):
             body = (If(self.resolve(condition), bodies.pop(), body),)
         fresh = [result for result in node.results if result not in names.values()]
         return [*outside, Stage(dict.fromkeys(axes, Kind.PARALLEL), body, overwrites=fresh)]
 
-    def nested(
+    def lifted(
         self, parts: list[list[Stage]], results: Sequence[Buffer], per_item: Sequence[Buffer]
-    ) -> tuple[list[Expr], list[Body]]:
+    ) -> tuple[list[Expr], list[list[Stage]]]:
         parts = self.aligned(parts)
         axes, stages = lift_batch_axes([stage for part in parts for stage in part], results, per_item)
-        return axes, [nest_stages(part, self.cache_bytes, volume(axes)) for part in _like(parts, stages)]
+        return axes, _like(parts, stages)
+
+    def nested(self, parts: list[list[Stage]], axes: Sequence[Expr]) -> list[Body]:
+        return [nest_stages(part, self.cache_bytes, volume(axes)) for part in parts]
 
     def aligned(self, parts: list[list[Stage]]) -> list[list[Stage]]:
         if self.tiles_products:
-            parts = [products.in_blocks(part) for part in parts]
+            parts = [products.in_blocks(part, self.cache_bytes) for part in parts]
         stages = align([stage for part in parts for stage in part])
         return _like(parts, map(products.closed, stages) if self.tiles_products else stages)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.combiners import sum_of_products
-from cinnjax.ir.expr import Expr, fma, walk
+from cinnjax.ir.expr import Expr, fma, select, walk
 from cinnjax.ir.folding import TRUE
 from cinnjax.ir.graph import (
     Branch,
@@ -23,22 +23,32 @@ from cinnjax.ir.graph import (
     position,
     whole_operands,
 )
-from cinnjax.ir.index import digit
-from cinnjax.ir.rewrite import rewriter, substitute
+from cinnjax.ir.index import ZERO, clamp, digit, strides, terms, unravel, within
+from cinnjax.ir.products import volume
+from cinnjax.ir.rewrite import call, rewriter, substitute
 
 
 def simplify(graph: Graph) -> Graph:
     graph = prune(graph)
-    uses = Counter(graph.outputs)
-    for node in graph.nodes:
-        uses.update(whole_operands(node))
-        uses.update({load.attr for load in loads(expressions(node))})
-    makers = producers(graph.nodes)
+    counts, makers = uses(graph), producers(graph.nodes)
     nodes = [
-        _without_fills(node, makers, uses) if isinstance(node, Loop) else _contracted(node, makers, uses)
+        _without_fills(node, makers, counts)
+        if isinstance(node, Loop)
+        else _as_map(node)
+        if isinstance(node, Update)
+        else _contracted(node, makers, counts)
         for node in graph.nodes
     ]
     return prune(replace(graph, nodes=tuple(nodes)))
+
+
+def uses(graph: Graph) -> Counter[Buffer]:
+    """How many nodes or outputs use each array."""
+    counts = Counter(graph.outputs)
+    for node in graph.nodes:
+        counts.update(whole_operands(node))
+        counts.update({load.attr for load in loads(expressions(node))})
+    return counts
 
 
 def producers(nodes: Iterable[Node]) -> dict[Buffer, Node]:
@@ -101,6 +111,26 @@ def _without_fills(loop: Loop, makers: dict[Buffer, Node], uses: Counter[Buffer]
     return replace(loop, carries=tuple(replace(c, first=None) if is_stack(c) else c for c in loop.carries))
 
 
+def _as_map(node: Update) -> Node:
+    """An update of most of an array, at a fixed place, is a choice for each element. That fuses like any map."""
+    (result,), (weights, start) = node.results, terms(node.offset)
+    if not node.base or node.guard is not TRUE or node.clashing or 2 * volume(node.axes) <= result.size:
+        return node
+    at, inside, places = position(result.size), TRUE, {}
+    free = {weights.get(a): a for a in node.axes}
+    for index, stride, extent in zip(unravel(at, node.shape), strides(node.shape), node.shape, strict=True):
+        moving, low = free.pop(stride, ZERO) if extent > 1 else ZERO, start // stride % extent
+        if low + moving.extent > extent:
+            return node
+        inside &= within(index, low, low + moving.high)
+        places[moving] = clamp(index - low, 0, moving.high)
+    if free or len(weights) != len(node.axes):
+        return node
+    new = substitute({a: places[a] for a in node.axes})(node.value)
+    (new,) = call(node.combiner.step, (node.base[at], new)) if node.combiner else (new,)
+    return Compute((result,), node.scope, node.shape, select(inside, new, node.base[at]), pieced=True)
+
+
 def _contracted(node: Node, makers: dict[Buffer, Node], uses: Counter[Buffer]) -> Node:
     """Folds a product into the sum that is its only use.
 
@@ -141,6 +171,6 @@ def _contracted(node: Node, makers: dict[Buffer, Node], uses: Counter[Buffer]) -
 
     return (
         replace(node, body=rewriter(fused)(node.body))
-        if any(map(lambda p: p.op in ("add", "sub"), parts))
+        if any(part.op in ("add", "sub") for part in parts)
         else node
     )

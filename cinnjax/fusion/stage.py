@@ -20,6 +20,7 @@ class Stage:
     """`setup` runs first, over the parallel axes only. If `in_order`, the other axes keep their order.
 
     A stage that `overwrites` gives every element of what it writes a value, and depends on no old one.
+    A matrix product names the axes that number its `blocks`.
     """
 
     axes: Mapping[Expr, Kind]
@@ -27,6 +28,7 @@ class Stage:
     setup: Body = ()
     in_order: bool = True
     overwrites: Collection[Buffer] = ()
+    blocks: tuple[Expr, ...] | None = None
 
     @cached_property
     def _whole(self) -> If:
@@ -66,7 +68,8 @@ class Stage:
         axes = {
             axis: kind for found, kind in self.axes.items() for axis in (new if found is old else [found])
         }
-        return replace(self.rewritten(substitute({old: value})), axes=axes)
+        blocks = self.blocks and tuple(a for found in self.blocks for a in (new if found is old else [found]))
+        return replace(self.rewritten(substitute({old: value})), axes=axes, blocks=blocks)
 
 
 def _count(body: Body) -> int:

@@ -11,13 +11,16 @@ from cinnjax.importer.builder import Builder, Indices, Tensor, imports
 from cinnjax.importer.reader import Op
 from cinnjax.importer.reductions import reduce
 from cinnjax.importer.scalars import as_function, total_order
-from cinnjax.importer.updates import update
+from cinnjax.importer.updates import place, update
 from cinnjax.ir import combiners
-from cinnjax.ir.dtypes import I32
+from cinnjax.ir.dtypes import I32, I64
 from cinnjax.ir.expr import Expr, Function, const, convert, select, walk
 from cinnjax.ir.graph import coordinates
 from cinnjax.ir.index import Shape, clamp, from_integer, ravel
 from cinnjax.ir.rewrite import rewriter
+
+# The few greatest of many elements are found one at a time, which is linear work.
+_MOST_PASSES = 16
 
 _Before = Callable[[Sequence[Expr], Sequence[Expr]], Expr]
 
@@ -73,7 +76,31 @@ def _sort(b: Builder, op: Op, *arrays: Tensor) -> list[Tensor]:
     return _arrange(b, arrays, op.integer("dimension") % len(op.shape), before, op.shape)
 
 
+def _in_passes(b: Builder, x: Tensor, keys: Tensor, shape: Shape) -> list[Tensor]:
+    """Each pass finds the greatest pair of key and position that is less than the last one."""
+    last, (least, most) = x.shape[-1] - 1, I64.limits
+    key = lambda at: convert(keys[at], I64) << 31
+    pairs = b.compute(x.shape, lambda at: key(at) | convert(last - at[-1], I64))
+    best, found = b.full(shape[:-1], most, I64), None
+    for n in range(shape[-1]):
+
+        def candidate(at: Indices, taps: Indices, limit: Tensor = best) -> list[Expr]:
+            return [select(pairs[at + taps] < limit[at], pairs[at + taps], least)]
+
+        (best,) = reduce(
+            b, shape[:-1], [last + 1], candidate, [const(least, I64)], combiners.simple("max", I64)
+        )
+        position = b.map(lambda pair: last - convert(pair & (1 << 31) - 1, I32), best)
+        found = place(
+            b, found, shape, position.reshape((*shape[:-1], 1)), [const(0)] * (len(shape) - 1) + [const(n)]
+        )
+    assert found
+    return [b.view(x, shape, lambda at: [*at[:-1], clamp(from_integer(found[at]), 0, last)]), found]
+
+
 @imports("chlo.top_k")
 def _top_k(b: Builder, op: Op, x: Tensor) -> list[Tensor]:
     keys, positions = b.map(total_order, x), b.compute(x.shape, lambda at: convert(at[-1], I32))
+    if x.dtype.bits <= 32 and op.shape[-1] <= min(_MOST_PASSES, x.shape[-1] // 4):
+        return _in_passes(b, x, keys, op.shape)
     return _arrange(b, [x, positions], len(x.shape) - 1, lambda one, other: keys[one] > keys[other], op.shape)

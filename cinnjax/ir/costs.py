@@ -8,6 +8,9 @@ from cinnjax.ir.expr import ELEMENTARY, Expr
 LIKELY_TRIPS = 32
 """What a loop is taken to run for when only its data can tell."""
 
+TABLE_VECTORS = 2
+"""A table of up to so many vectors is looked up in registers."""
+
 _FREE = ("const", "axis", "param", "bitcast")
 _COUNTS = dict.fromkeys(ELEMENTARY, 24) | {"exp": 14, "exp2": 14, "rsqrt": 12, "pow": 50, "atan2": 40}
 _COUNTS |= {"div": 6, "sqrt": 6, "rem": 20, "floordiv": 3, "mod": 4, "clamp": 2}

@@ -11,11 +11,15 @@ from cinnjax.ir.index import step
 from cinnjax.ir.loops import Fold
 
 # Smaller products do better with the lanes across their batch, or inside their neighbours' loops.
-_FEWEST_ROWS, _FEWEST_COLUMNS, _LEAST_DEPTH, _LEAST_VOLUME = 4, 8, 8, 4096
+_FEWEST_ROWS, _FEWEST_COLUMNS, _LEAST_DEPTH, _LEAST_VOLUME = 2, 8, 8, 512
 
 
 def volume(axes: Iterable[Expr]) -> int:
     return math.prod(axis.extent for axis in axes)
+
+
+def is_contiguous(load: Expr, along: Expr) -> bool:
+    return load.op == "load" and along in load.axes and along not in (load.args[0] - along).axes
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +44,16 @@ class Product:
         if fold.combiner.name != "add" or len(fold.values) != 2 or not kept:
             return None
         left, right = sorted(fold.values, key=lambda factor: kept[-1] in factor.axes)
-        if kept[-1] in left.axes or kept[-1] not in right.axes or not left.axes:
+        if kept[-1] in left.axes or kept[-1] not in right.axes or left is right:
             return None
         rows = tuple(a for a in kept if a not in right.axes)
         columns = tuple(a for a in kept if a in right.axes and a not in left.axes)
         batch = tuple(a for a in kept if a in right.axes and a in left.axes)
         return Product(fold, left, right, batch, rows, tuple(a for a in axes if a not in kept), columns)
+
+    @property
+    def axes(self) -> set[Expr]:
+        return {*self.batch, *self.rows, *self.depth, *self.columns}
 
     @property
     def reuses_enough(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from cinnjax.ir.buffers import Buffer
-from cinnjax.ir.costs import LIKELY_TRIPS, weight
+from cinnjax.ir.costs import LIKELY_TRIPS, TABLE_VECTORS, weight
 from cinnjax.ir.dtypes import BOOL, INDEX
 from cinnjax.ir.expr import Expr, walk
 from cinnjax.ir.loops import Body, Fold, For, Kind, Stmt, While, allocated, statements
@@ -81,7 +81,7 @@ def _can_have_lanes(loop: For) -> bool:
     )
     if loop.kind is Kind.ORDERED:
         return inside is Kind.PARALLEL
-    return loop.kind <= Kind.REDUCTION and loop.trips > 1 and inside is not Kind.PRODUCT
+    return loop.kind <= Kind.REDUCTION and loop.trips > 1
 
 
 def _element_bits(body: Iterable[Stmt]) -> int:
@@ -147,6 +147,10 @@ class _Count:
                 return 1
             if address.stride == -1 or (abs(address.stride) <= SHUFFLED_STRIDE and per_lane == _GATHER):
                 return 2 * abs(address.stride)
+        elif (
+            per_lane == _GATHER and address.scattered.high < TABLE_VECTORS * self.width and not address.stride
+        ):
+            return 3
         return 2 + per_lane * self.width
 
 

@@ -11,9 +11,9 @@ from cinnjax.ir.rewrite import substitute
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.schedule import products, reshape
 from cinnjax.schedule.cost import Planner, size, traffic
-from cinnjax.schedule.lanes import Tiling, in_lanes, waste
+from cinnjax.schedule.lanes import Tail, Tiling, can_overlap, in_lanes, waste
 from cinnjax.schedule.privatise import privatise, shared_folds
-from cinnjax.schedule.transpose import through_tiles
+from cinnjax.schedule.transpose import runs, through_tiles
 from cinnjax.target import Cpu
 
 # Work is counted in instructions. Moving this many bytes to or from the outer caches takes as long as one.
@@ -82,7 +82,7 @@ class _Scheduler:
 
     def loop(self, loop: For, worth: float, has_lanes: bool) -> Body:
         if loop.kind is Kind.PRODUCT:
-            return products.in_registers(loop, self.cpu)
+            return products.in_registers(loop, self.cpu, has_lanes)
         shares = worth < math.inf and loop.kind <= Kind.REDUCTION and self.work(loop) >= worth
         tiling = None if has_lanes else self.tiling(loop, shares)
         if shares and (shared := self.in_chunks(loop, tiling)):
@@ -98,12 +98,15 @@ class _Scheduler:
             return None
         code = size(loop.body)
         carries = any(isinstance(s, Fold | For | While) for s in statements(loop.body))
-        private = sum(buffer.bytes for buffer in Uniformity(loop.axis, loop.body).varying)
+        lanes = Uniformity(loop.axis, loop.body)
+        private = sum(buffer.bytes for buffer in lanes.varying)
+        tiles = sum(run.bytes for run in runs(loop.body, lanes) if run.is_reused or run.length <= 4 * width)
         private += sum(4 * found.size for found in shared_folds(loop) if not found.scatters)
         vectors = 4 if carries or code > 40 else 2
         while vectors > 1 and (
             vectors * code > _INTERLEAVED_SIZE
             or vectors * width * private > self.cpu.l2_bytes / 8
+            or vectors * width * tiles > self.cpu.l1_bytes / 2
             or (shares and trips < 4 * vectors * width)
             or (vectors * code > _TAIL_SIZE and waste(trips, vectors * width) > 1.1 * waste(trips, width))
         ):
@@ -115,7 +118,10 @@ class _Scheduler:
             and math.ceil(trips / width) * code <= _TAIL_SIZE
         ):
             vectors = math.ceil(trips / width)
-        return Tiling(vectors * width, width, vectors * code <= _TAIL_SIZE)
+        count = vectors * width
+        if can_overlap(loop) and trips >= count and waste(trips, count) <= 1.1 * waste(trips, width):
+            return Tiling(count, width, Tail.OVERLAPS)
+        return Tiling(count, width, Tail.OWN_CODE if vectors * code <= _TAIL_SIZE else Tail.MASKED)
 
     def in_chunks(self, loop: For, tiling: Tiling | None) -> Body:
         """Chunks depend on the loop alone, so that the result has the same bits with any number of threads."""
@@ -206,7 +212,7 @@ class _Scheduler:
 
 def _whole_tiles(loop: For, tiling: Tiling | None) -> tuple[For, Body]:
     """The loop without its short last tile, if that is to have its own code; and that tile."""
-    rest = loop.axis.extent % tiling.lanes if tiling and tiling.own_tail else 0
+    rest = loop.axis.extent % tiling.lanes if tiling and tiling.tail is Tail.OWN_CODE else 0
     if not rest:
         return loop, ()
     (main,) = reshape.piece(loop, 0, loop.axis.extent - rest)

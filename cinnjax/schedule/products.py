@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
+from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr, axis
-from cinnjax.ir.loops import Body, Fold, For, Kind, rewritten
-from cinnjax.ir.products import Product
+from cinnjax.ir.folding import TRUE
+from cinnjax.ir.index import clamp
+from cinnjax.ir.loops import Alloc, Body, Fold, For, If, Kind, Store
+from cinnjax.ir.products import Product, volume
 from cinnjax.ir.rewrite import substitute
 from cinnjax.schedule import reshape
-from cinnjax.schedule.lanes import Tiling, in_lanes
-from cinnjax.schedule.privatise import privatise, shared_folds
+from cinnjax.schedule.lanes import Tail, Tiling, in_lanes, waste
 from cinnjax.target import Cpu
 
 # Each row needs a register for its address.
 _MOST_ROWS = 12
 
+# Where each lane has a product of its own, up to four vectors share the registers.
+_ROWS_IN_LANES = 4
+
+# What loading the right factor costs a tile, in rows.
+_LOADS = 0.6
+
 # A deeper sum is made in parts, so that it does not drift and the part of the right factor stays in the cache.
 _DEEPEST = 256
 
 
-def in_registers(loop: For, cpu: Cpu) -> Body:
+def in_registers(loop: For, cpu: Cpu, has_lanes: bool) -> Body:
     """for i: for k: for j: s[i, j] += a[i, k] * b[k, j]    ->
 
     for j in lanes: for io: (p[:] = 0; for k: for ii unrolled: p[ii] += ...; s[io, :, j] += p[:])
@@ -32,6 +41,8 @@ def in_registers(loop: For, cpu: Cpu) -> Body:
     assert isinstance(fold, Fold)
     product = Product.of(fold, axes)
     assert product
+    if has_lanes:
+        return _loops([*product.batch, *product.columns], _deep(product, _ROWS_IN_LANES))
     *outer, columns = (*product.batch, *product.columns)
     width = min(cpu.vector_bits // product.left.dtype.bits, 1 << (columns.extent - 1).bit_length())
     registers = 32 if cpu.vector_bits == 512 or not cpu.triple.startswith("x86") else 16
@@ -39,56 +50,43 @@ def in_registers(loop: For, cpu: Cpu) -> Body:
     vectors = math.ceil(needed / math.ceil(needed / (registers // 8)))
 
     body = _deep(product, min(_MOST_ROWS, (registers - vectors - 2) // vectors))
-    body = in_lanes(For(columns, body), Tiling(vectors * width, width, True), lambda lanes: lanes.body)
+    body = in_lanes(
+        For(columns, body), Tiling(vectors * width, width, Tail.OWN_CODE), lambda lanes: lanes.body
+    )
     return _loops(outer, body)
 
 
 def _deep(product: Product, height: int) -> Body:
-    first, *rest = product.depth or [axis(1)]
-    size = max(1, _DEEPEST // math.prod(a.extent for a in rest))
-    if first.extent <= size:
-        return _rows(product, product.fold, [first, *rest], height)
-    body: Body = ()
-    for block, within, value in _parts(first, size):
-        fold = rewritten([product.fold], substitute({first: value}))[0]
-        assert isinstance(fold, Fold)
-        body += _loops([block], _rows(product, fold, [within, *rest], height))
-    return body
+    depth = [For(a, (), Kind.SERIAL) for a in product.depth]
+    size = max(1, _DEEPEST // volume(product.depth[1:]))
+    if depth[0].trips <= size:
+        return _rows(product, depth, height)
+    outer, depth[0] = reshape.blocks(depth[0], math.ceil(depth[0].trips / math.ceil(depth[0].trips / size)))
+    return (replace(outer, body=_rows(product, depth, height)),)
 
 
-def _rows(product: Product, fold: Fold, depth: list[Expr], height: int) -> Body:
-    *outer, rows = product.rows or [axis(1)]
-    body: Body = ()
-    for block, within, value in _parts(rows, height):
-        step = For(within, rewritten([fold], substitute({rows: value})))
-        total = For(depth[0], _loops(depth[1:], (step,)), Kind.REDUCTION)
-        own = privatise((total,), shared_folds(total))
-        tile = (*own.allocs, *own.start, *own.body, *own.merge)
-        body += _loops([block], _unrolled(tile, depth))
-    return _loops(outer, body)
-
-
-def _parts(whole: Expr, most: int) -> list[tuple[Expr, Expr, Expr]]:
-    """Equal blocks and perhaps a shorter one, each as (block, place in it, the value of `whole`)."""
-    most = min(most, whole.extent)
-    size = next((n for n in range(most, math.ceil(most * 0.6) - 1, -1) if whole.extent % n == 0), most)
-    count, rest = divmod(whole.extent, size)
-    block, within, last = axis(count, "block"), axis(size), axis(rest)
-    parts = [(block, within, block * size + within)]
-    return parts + [(axis(1), last, last + count * size)] * bool(rest)
+def _rows(product: Product, depth: list[For], most: int) -> Body:
+    """A tile that reaches past the last row computes that row again, and drops the result."""
+    *outer, rows = product.rows
+    heights = range(min(most, rows.extent), math.ceil(min(most, rows.extent) * 0.6) - 1, -1)
+    height = min(heights, key=lambda n: waste(rows.extent, n) * (1 + _LOADS / n))
+    block = axis(math.ceil(rows.extent / height), "block")
+    combiner, sums = product.fold.combiner, Buffer(product.left.dtype, height, "partial")
+    steps: Body = ()
+    merges: Body = ()
+    for n in range(height):
+        at = substitute({rows: clamp(block * height + n, 0, rows.high)})
+        steps += (Fold((sums[n],), tuple(map(at, product.fold.values)), combiner),)
+        merge = Fold(tuple(map(at, product.fold.accumulators)), (sums[n],), combiner.merging)
+        exists = block * height + n < rows.extent
+        merges += (merge if exists is TRUE else If(exists, (merge,)),)
+    for loop in reversed(depth):
+        steps = (replace(loop, body=steps),)
+    starts = [Store(sums[n], combiner.identity[0]) for n in range(height)]
+    return _loops([*outer, block], (Alloc(sums), *starts, *steps, *merges))
 
 
 def _loops(axes: list[Expr], body: Body) -> Body:
     for inner in reversed(axes):
         body = (For(inner, body, Kind.SERIAL),)
     return body
-
-
-def _unrolled(body: Body, keep: list[Expr]) -> Body:
-    result: Body = ()
-    for stmt in body:
-        if isinstance(stmt, For) and stmt.axis in keep:
-            result += (For(stmt.axis, _unrolled(stmt.body, keep), Kind.SERIAL),)
-        else:
-            result += reshape.unroll(stmt) if isinstance(stmt, For) else (stmt,)
-    return result

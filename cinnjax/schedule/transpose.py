@@ -13,9 +13,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from cinnjax.ir.buffers import Buffer, loads
+from cinnjax.ir.costs import LIKELY_TRIPS
 from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.index import linear, terms
-from cinnjax.ir.loops import Alloc, Body, For, Kind, Stmt, Store, rewritten, statements
+from cinnjax.ir.loops import Alloc, Body, For, Kind, Stmt, Store, While, rewritten, statements
 from cinnjax.ir.rewrite import rewriter
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.schedule.reshape import at, piece
@@ -25,6 +26,9 @@ SHUFFLED_STRIDE = 4
 
 # A run is worth a tile if at least 1/this of it is used.
 _SPARSEST = 4
+
+# A run that is read several times is worth a tile this many times larger than the cache would otherwise allow.
+_REUSED = 16
 
 # A loop whose runs are too long for a tile is cut into blocks with runs of about this many elements.
 _BLOCK = 64
@@ -38,6 +42,11 @@ class Run:
     start: Expr
     length: int
     offsets: tuple[Expr, ...]
+    is_reused: bool
+
+    @property
+    def bytes(self) -> int:
+        return self.length * self.buffer.dtype.bytes
 
 
 def runs(body: Body, lanes: Uniformity, done: Collection[Buffer] = ()) -> list[Run]:
@@ -70,12 +79,31 @@ def runs(body: Body, lanes: Uniformity, done: Collection[Buffer] = ()) -> list[R
             worth = buffer in whole.writes or abs(address.stride) > SHUFFLED_STRIDE
             if (
                 worth
-                and used * _SPARSEST > high - low
+                and min(used, _visits(body, buffer)) * _SPARSEST > high - low
                 and (base + high).high < buffer.size
                 and (base + low).low >= 0
             ):
-                found.append(Run(buffer, base + low, high - low + 1, tuple(group)))
+                found.append(
+                    Run(
+                        buffer,
+                        base + low,
+                        high - low + 1,
+                        tuple(group),
+                        _visits(body, buffer) > 1.5 * (high - low + 1),
+                    )
+                )
     return found
+
+
+def _visits(body: Body, buffer: Buffer) -> int:
+    total = 0
+    for stmt in body:
+        if buffer in stmt.accesses:
+            inside = sum(_visits(inner, buffer) for inner in stmt.bodies) or len(stmt.accesses[buffer])
+            total += inside * (
+                stmt.trips if isinstance(stmt, For) else LIKELY_TRIPS if isinstance(stmt, While) else 1
+            )
+    return total
 
 
 def _owns(base: Expr, length: int) -> bool:
@@ -92,7 +120,9 @@ def through_tiles(body: Body, lanes: Uniformity, longest: int, done: frozenset[B
 
     for k in 9: S(x[9*lane + k])    ->    for k in 9: tile[k] = x[9*lane + k]; for k in 9: S(tile[k])
     """
-    found = [run for run in runs(body, lanes, done) if run.length * run.buffer.dtype.bytes <= longest]
+    found = [
+        run for run in runs(body, lanes, done) if run.bytes <= longest * (_REUSED if run.is_reused else 1)
+    ]
     before: list[Stmt] = []
     after: list[Stmt] = []
     moved: dict[Expr, Expr] = {}
@@ -108,9 +138,9 @@ def through_tiles(body: Body, lanes: Uniformity, longest: int, done: frozenset[B
     done |= {run.buffer for run in found}
 
     inner: list[Stmt] = []
-    for stmt in body:
+    for stmt in rewritten(body, rewriter(moved.get)) if moved else body:
         inner += _in_loop(stmt, lanes, longest, done) if isinstance(stmt, For) else [stmt]
-    return (*before, *(rewritten(inner, rewriter(moved.get)) if moved else inner), *after)
+    return (*before, *inner, *after)
 
 
 def _in_loop(loop: For, lanes: Uniformity, longest: int, done: frozenset[Buffer]) -> Body:

@@ -1,0 +1,179 @@
+"""Lanes loops as explicit SIMD: each value that varies is a few vectors, and varying control is a mask."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from cinnjax.codegen import helpers
+from cinnjax.codegen.scalar import llvm_type
+from cinnjax.codegen.shuffles import Mask, Vectors, mask_text, numbers
+from cinnjax.codegen.statements import UNLIKELY, Module, Statements, stored_type
+from cinnjax.codegen.values import Value
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.dtypes import I32, I64, DType
+from cinnjax.ir.expr import Expr, Function
+from cinnjax.ir.loops import Check, For, If, Kind, While
+from cinnjax.ir.uniformity import Address, Uniformity
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Active:
+    """The lanes that run, vector by vector. If they are simply the first `count`, that is known too."""
+
+    masks: Sequence[Mask]
+    level: int
+    count: Value | None = None
+
+
+class Masked(Statements):
+    """A buffer that varies holds `pitch` lanes of one element, then of the next."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self.lanes: Uniformity | None = None
+        self.width = self.pitch = 1
+        self.actives: list[_Active] = []
+        self.born: dict[Buffer, _Active] = {}
+        self._addresses: dict[Expr, tuple[Address, tuple[Expr, ...]]] = {}
+
+    def varies(self, buffer: Buffer) -> bool:
+        return self.lanes is not None and buffer in self.lanes.varying
+
+    def allocate(self, buffer: Buffer) -> None:
+        if self.lanes:
+            self.born[buffer] = self.actives[-1]
+        self.reserve(buffer, buffer.bytes * (self.pitch if self.varies(buffer) else 1))
+
+    def reserve(self, buffer: Buffer, size: int) -> None:
+        self.pointers[buffer] = self.slot(f"[{size} x i8]", min(64, 1 << (size - 1).bit_length()))
+
+    def vectors(self, dtype: DType, level: int = -1) -> Vectors:
+        return Vectors(lambda text: self.get(text, level), self.do, stored_type(dtype), self.width)
+
+    @contextlib.contextmanager
+    def only(
+        self, masks: Sequence[Mask], count: Value | None, writes: Collection[Buffer], is_floor: bool = False
+    ) -> Iterator[list[str]]:
+        with self.scope(writes, is_floor, len(masks)) as lines:
+            self.actives.append(_Active(masks, self.level, count))
+            yield lines
+            self.actives.pop()
+
+    def masks(self, level: int) -> Sequence[Mask]:
+        return next(active.masks for active in reversed(self.actives) if active.level <= level)
+
+    def first(self, count: int) -> list[Mask]:
+        return [min(self.width, count - start) for start in range(0, count, self.width)]
+
+    def narrowed(self, condition: Value, level: int = -1) -> list[str]:
+        masks, kind = self.masks(level % len(self.scopes)), f"<{self.width} x i1>"
+        texts = self.spread(condition, self.width, len(masks))
+        return [
+            text
+            if mask == self.width
+            else self.pure(f"and {kind} {text}, {mask_text(mask, self.width)}", level)
+            for text, mask in zip(texts, masks, strict=False)
+        ]
+
+    def any(self, masks: Sequence[str], level: int = -1) -> str:
+        kind = f"<{self.width} x i1>"
+        union = functools.reduce(lambda a, b: self.pure(f"or {kind} {a}, {b}", level), masks)
+        return self.pure(
+            f"icmp ne i{self.width} {self.pure(f'bitcast {kind} {union} to i{self.width}', level)}, 0", level
+        )
+
+    def loop(self, loop: For) -> None:
+        if loop.kind is not Kind.LANES:
+            return super().loop(loop)
+        count, self.width = loop.axis.extent, loop.width
+        self.lanes, self.pitch = Uniformity(loop.axis, loop.body), math.ceil(count / loop.width) * loop.width
+        self._addresses.clear()
+        with self.only(self.first(count), self.constant(count, I64), loop.writes) as lines:
+            numbered = [numbers(range(start, start + self.width)) for start in range(0, count, self.width)]
+            self.bind(loop.axis, Value(I32, numbered, self.level, self.width))
+            self.run(loop.body)
+        self.scopes[-1].lines += lines
+        self.lanes = None
+
+    def branch(self, stmt: If) -> None:
+        condition = stmt.condition
+        if not self.lanes or not self.lanes.varies(condition):
+            return super().branch(stmt)
+        outer = self.actives[-1].count
+        if condition.op == "lt" and condition.args[0] is self.lanes.lane and outer and not stmt.otherwise:
+            limit = condition.args[1]
+            if limit.low >= 1 and not self.lanes.varies(limit):  # a tail: the first lane is active
+                masks: Sequence[Mask]
+                if limit.op == "const" and outer.constant is not None:
+                    count = self.constant(least := min(limit.attr, outer.constant.attr), I64)
+                    masks = self.first(least)
+                else:
+                    count, masks = (
+                        self.operate("min", I64, self.value(limit), outer),
+                        self.narrowed(self.value(condition)),
+                    )
+                with self.only(masks, count, stmt.writes) as lines:
+                    self.run(stmt.then)
+                self.scopes[-1].lines += lines
+                return
+        arms = [
+            (body, self.narrowed(self.value(test)))
+            for body, test in ((stmt.then, condition), (stmt.otherwise, ~condition))
+            if body
+        ]
+        for body, chosen in arms:
+            with self.only(chosen, None, stmt.writes, is_floor=True) as lines:
+                self.run(body)
+            self.place_branch(self.any(chosen), lines)
+
+    def _check(self, loop: While) -> int | None:
+        """Where the loop's check is, if lanes may leave at different times."""
+        at = next(n for n, stmt in enumerate(loop.body) if isinstance(stmt, Check))
+        return at if self.lanes and self.lanes.varies(loop.body[at].operands[0]) else None
+
+    def trip(self, loop: While) -> None:
+        if (at := self._check(loop)) is None:
+            return super().trip(loop)
+        kind, slots = f"<{self.width} x i1>", []
+        for mask in self.actives[-1].masks:
+            slots.append(self.slot(kind))
+            self.do(f"store {kind} {mask_text(mask, self.width)}, ptr {slots[-1]}", self.level - 1)
+        with self.only([self.get(f"load {kind}, ptr {slot}") for slot in slots], None, loop.writes) as head:
+            self.run(loop.body[:at])
+            staying = self.narrowed(self.value(loop.body[at].operands[0]))
+            for slot, mask in zip(slots, staying, strict=True):
+                self.do(f"store {kind} {mask}, ptr {slot}")
+            self.leave_unless(self.any(staying))
+            with self.only(staying, None, loop.writes) as rest:
+                self.run(loop.body[at + 1 :])
+        self.scopes[-1].lines += head + rest
+
+    def cold(self, function: Function, condition: Value, usual: Value, args: Sequence[Value]) -> Value:
+        if all(x.lanes == 1 for x in (condition, usual, *args)):
+            return super().cold(function, condition, usual, args)
+        level, kind = self.placed([condition, usual, *args], self.width), llvm_type(usual.dtype, self.width)
+        masks, callee = self.narrowed(condition, level), helpers.cold_lanes(self.module, function, self.width)
+        rows = list(
+            zip(masks, *[self.spread(x, self.width, len(masks)) for x in (usual, *args)], strict=False)
+        )
+        kinds = [f"<{self.width} x i1>", *[llvm_type(x.dtype, self.width) for x in (usual, *args)]]
+        slots, rare, done, needed = (
+            [self.slot(kind) for _ in rows],
+            self.label(),
+            self.label(),
+            self.any(masks, level),
+        )
+        lines = self.scopes[level].lines
+        lines += [f"store {kind} {row[1]}, ptr {slot}" for slot, row in zip(slots, rows, strict=True)]
+        lines += [f"br i1 {needed}, label %{rare}, label %{done}, {UNLIKELY}", f"{rare}:"]
+        for slot, row in zip(slots, rows, strict=True):
+            operands = ", ".join(map(" ".join, zip(kinds, row, strict=True)))
+            self.do(f"store {kind} {self.get(f'call {kind} {callee}({operands})', level)}, ptr {slot}", level)
+        lines += [f"br label %{done}", f"{done}:"]
+        return Value(
+            usual.dtype, [self.get(f"load {kind}, ptr {slot}", level) for slot in slots], level, self.width
+        )

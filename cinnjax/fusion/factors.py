@@ -1,0 +1,135 @@
+"""Lays out the factors and results of matrix products as register tiles need them, moving the least data.
+
+The lanes run along the result's innermost axis, so one factor must have that axis innermost too. JAX's order
+of the result is arbitrary: `einsum` often computes the transpose and turns it afterwards.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from cinnjax.fusion.inline import element, whole
+from cinnjax.fusion.simplify import producers, prune
+from cinnjax.ir.buffers import Buffer, loads
+from cinnjax.ir.expr import Expr
+from cinnjax.ir.graph import Compute, Graph, Loop, Node, Reduce, Scope, expressions, position
+from cinnjax.ir.index import ravel, step, terms, unravel
+from cinnjax.ir.loops import Fold
+from cinnjax.ir.products import Product, is_contiguous, volume
+from cinnjax.ir.rewrite import substitute
+
+# Moving an element takes as long as this many multiply-adds in whole vectors, of about this many lanes.
+_MOVE, _LANES = 8, 16
+
+
+def lay_out(graph: Graph) -> tuple[Graph, set[Buffer]]:
+    """The new graph, and the factors, which must be stored."""
+    layout = _Layout(producers(graph.nodes), graph.scope)
+    for node in graph.nodes:
+        for buffer in {load.attr for load in loads(expressions(node))}:
+            layout.users[buffer].append(node)
+        if isinstance(node, Loop):
+            layout.homes.update({carry.state: node.inner for carry in node.carries})
+    for node in graph.nodes:
+        layout.visit(node)
+    return (prune(replace(graph, nodes=tuple(layout.nodes))) if layout.factors else graph), layout.factors
+
+
+@dataclass(slots=True)
+class _Layout:
+    makers: dict[Buffer, Node]
+    root: Scope
+    users: dict[Buffer, list[Node]] = field(default_factory=lambda: defaultdict(list))
+    homes: dict[Buffer, Scope] = field(default_factory=dict)
+    copies: dict[tuple[Expr, Scope], Buffer] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    factors: set[Buffer] = field(default_factory=set)
+
+    def add(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.makers.update(producers([node]))
+
+    def source(self, value: Expr) -> Expr:
+        """What a value loads, past any views."""
+        while value.op == "load" and isinstance(view := self.makers.get(value.attr), Compute):
+            if view.body.op != "load":
+                break
+            value = element(view, value.args[0])
+        return value
+
+    def visit(self, node: Node) -> None:
+        if not isinstance(node, Reduce) or len(node.values) != 2:
+            return self.add(node)
+        result, values = node.results[0], tuple(map(self.source, node.values))
+        product = Product.of(Fold((result[node.offset],), values, node.combiner), node.axes)
+        if not product or any(value.op != "load" for value in values):
+            return self.add(node)
+        choices = [product.columns[-1], *product.rows, *product.columns[:-1]]
+        innermost = min(choices, key=lambda choice: self.cost(node, product, choice))
+        kept = sorted(node.offset.axes, key=lambda a: -step(node.offset, a))
+        alike = product.rows if innermost in product.rows else product.columns
+        order = kept if innermost is kept[-1] else sorted(kept, key=lambda a: (a in alike, a is innermost))
+        turned = result if order == kept else Buffer(result.dtype, result.size)
+        product = Product.of(Fold((turned[_offset(order)],), values, node.combiner), node.axes)
+        if not product or not product.reuses_enough:
+            return self.add(node)
+
+        right = (
+            product.right
+            if is_contiguous(product.right, innermost)
+            else self.packed(node, product.right, (*product.batch, *product.depth, *product.columns))
+        )
+        self.factors |= {product.left.attr, right.attr}
+        self.add(replace(node, results=(turned,), offset=_offset(order), values=(product.left, right)))
+        if turned is not result:
+            self.add(_copy(result, node.scope, turned[_offset(order)], kept))
+
+    def is_thin(self, product: Product) -> bool:
+        """With a few columns and long rows, each sum is best a dot product of its own."""
+        is_long = bool(product.depth) and min(product.depth[-1].extent, volume(product.rows)) >= 2 * _LANES
+        return is_long and volume(product.columns) < _MOVE and is_contiguous(product.left, product.depth[-1])
+
+    def cost(self, node: Reduce, product: Product, innermost: Expr) -> float:
+        """In multiply-adds: the elements that are transposed, and the lanes that stay idle."""
+        factor = product.left if innermost in product.rows else product.right
+        moved = float(node.results[0].size * (step(node.offset, innermost) != self.wanted(node.results[0])))
+        if not is_contiguous(factor, innermost):
+            moved += volume(factor.axes & {*node.axes}) * self.home(node, factor).trips / node.scope.trips
+        idle = -innermost.extent % _LANES / innermost.extent
+        return _MOVE * moved + idle * volume(node.axes)
+
+    def wanted(self, result: Buffer) -> int:
+        """The stride of the axis that the result's users have innermost."""
+        view, *others = self.users[result] or [None]
+        if others or not isinstance(view, Compute) or view.body.op != "load":
+            return 1
+        offset = element(view, whole(view.shape)).args[0]
+        innermost = min(offset.axes, key=lambda a: step(whole(view.shape), a), default=offset)
+        return terms(offset)[0].get(innermost, 1)
+
+    def home(self, node: Reduce, factor: Expr) -> Scope:
+        """Weights are packed before the loop that uses them."""
+        if not factor.axes <= {*node.axes} or loads(factor.args):
+            return node.scope
+        maker = self.makers.get(factor.attr)
+        return maker.scope if maker else self.homes.get(factor.attr, self.root)
+
+    def packed(self, node: Reduce, factor: Expr, order: Sequence[Expr]) -> Expr:
+        axes = [a for a in order if a in factor.axes]
+        copy = _copy(Buffer(factor.dtype, volume(axes), "packed"), self.home(node, factor), factor, axes)
+        if (copy.body, copy.scope) not in self.copies:
+            self.copies[copy.body, copy.scope] = copy.results[0]
+            self.add(copy)
+        return self.copies[copy.body, copy.scope][_offset(axes)]
+
+
+def _offset(axes: Sequence[Expr]) -> Expr:
+    return ravel(axes, [a.extent for a in axes])
+
+
+def _copy(result: Buffer, scope: Scope, value: Expr, axes: Sequence[Expr]) -> Compute:
+    shape = tuple(a.extent for a in axes)
+    at = substitute(dict(zip(axes, unravel(position(result.size), shape), strict=True)))
+    return Compute((result,), scope, shape, at(value))

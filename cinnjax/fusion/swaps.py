@@ -1,0 +1,50 @@
+"""A carry that cannot be updated in place, such as a stencil's grid, takes turns in two halves of one buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cinnjax.fusion.copies import as_copy
+from cinnjax.fusion.stage import Stage
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.expr import Expr, const
+from cinnjax.ir.loops import Body, rewritten
+from cinnjax.ir.rewrite import rewriter
+
+# A smaller carry is cheap to copy, and may stay in registers.
+_LEAST_BYTES = 1024
+
+
+def final_copies(stages: Sequence[Stage], private: Sequence[Buffer]) -> dict[Stage, tuple[Buffer, Buffer]]:
+    """The stages that only copy a trip's result into a carry that nothing outside the loop sees."""
+    found = {}
+    for n, stage in enumerate(stages):
+        if (pair := as_copy(stage)) and pair[1] in private and pair[1].bytes >= _LEAST_BYTES:
+            is_last = not any(x in later.accesses for later in stages[n + 1 :] for x in pair)
+            is_fresh = pair[0] not in private and any(pair[0] in earlier.overwrites for earlier in stages[:n])
+            if is_last and is_fresh and not any(pair[1] in earlier.writes for earlier in stages[:n]):
+                found[stage] = pair
+    return found
+
+
+def alternate(parts: Sequence[Body], trip: Expr, pairs: Sequence[tuple[Buffer, Buffer]]) -> list[Body]:
+    """`parts` run before the loop, on each `trip`, and afterwards. A pair is a carry's next value and the carry."""
+    both = {state: Buffer(state.dtype, 2 * state.size, state.name) for _, state in pairs}
+
+    def at(body: Body, time: Expr) -> Body:
+        halves = {state: (state, time % 2) for state in both} | {
+            new: (state, (time + 1) % 2) for new, state in pairs
+        }
+
+        def move(load: Expr) -> Expr:
+            if load.attr not in halves:
+                return load
+            state, half = halves[load.attr]
+            return both[state][half * state.size + load.args[0]]
+
+        return rewritten(body, rewriter(finish=move))
+
+    return [
+        at(body, time) if pairs else body
+        for body, time in zip(parts, (const(0), trip, const(trip.extent)), strict=True)
+    ]
