@@ -31,20 +31,22 @@ WILD = i32([0, 6, 7, 8, -1, -7, -8, 1000, IMAX, IMIN])
 # Hosts
 
 
-def cpu_with(vector_bits=None, threads=None):
-    """This host, scheduled for other vectors or threads. LLVM splits vectors that are too wide for it."""
+def cpu_with(vector_bits=None, threads=None, l2_bytes=None):
+    """This host, scheduled for other vectors, threads or caches. LLVM splits vectors that are too wide."""
     cpu = machine.detect()
     if vector_bits is not None and vector_bits < cpu.vector_bits == 512:
         cpu = dataclasses.replace(cpu, model="x86-64-v3", features="+avx2,+fma,+f16c")
+    if l2_bytes is not None:
+        cpu = dataclasses.replace(cpu, l1_bytes=max(l2_bytes // 16, 16 << 10), l2_bytes=l2_bytes)
     return dataclasses.replace(
         cpu, vector_bits=vector_bits or cpu.vector_bits, threads=threads or cpu.threads
     )
 
 
 @contextlib.contextmanager
-def host_with(vector_bits=None, threads=None):
-    """Functions first lowered in this block are compiled for `cpu_with(vector_bits, threads)`."""
-    with mock.patch.object(machine, "detect", return_value=cpu_with(vector_bits, threads)):
+def host_with(vector_bits=None, threads=None, l2_bytes=None):
+    """Functions first lowered in this block are compiled for `cpu_with` the same arguments."""
+    with mock.patch.object(machine, "detect", return_value=cpu_with(vector_bits, threads, l2_bytes)):
         yield
 
 

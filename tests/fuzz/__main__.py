@@ -19,6 +19,8 @@ from tests.fuzz.generate import generate
 from tests.fuzz.program import shrink
 from tests.fuzz.worker import Failure, Worker
 
+_COUNTS = {"programs", "failed", "all", "some", "none"}
+
 
 def parse(arguments):
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
@@ -56,8 +58,9 @@ def main(arguments=None):
 
     def progress():
         print(
-            f"# {tally.total()} programs in {time.perf_counter() - start:.0f} s: {tally['failed']} failed; "
-            f"{tally['all']} ran wholly on our kernels, {tally['some']} partly, {tally['none']} not at all",
+            f"# {tally['programs']} programs in {time.perf_counter() - start:.0f} s: {tally['failed']} failed; "
+            f"{tally['all']} ran wholly on our kernels, {tally['some']} partly, {tally['none']} not at all; "
+            + ", ".join(f"{tally[word]} with {word}" for word in sorted(tally.keys() - _COUNTS)),
             flush=True,
         )
 
@@ -65,12 +68,18 @@ def main(arguments=None):
         cleanup.callback(progress)
         cleanup.callback(worker.stop)
         for number in range(options.first, options.first + options.programs):
-            if tally and tally.total() % 100 == 0:
+            if tally and tally["programs"] % 200 == 0:
                 progress()
-            program = generate(random.Random(f"{options.seed}/{number}"), options.backend, options.guard)
+            # Where it will run, so that JAX has traced its parts already.
+            program = worker.call(
+                generate, random.Random(f"{options.seed}/{number}"), options.backend, options.guard
+            )
+            if isinstance(program, Failure):
+                raise RuntimeError(f"program {number} could not be generated:\n{program.details}")
+            tally["programs"] += 1
             outcome = worker.run(program.source())
             if not isinstance(outcome, Failure):
-                tally[outcome] += 1
+                tally.update(outcome)
                 continue
             tally["failed"] += 1
             script = report(worker, program, outcome, f"--seed {options.seed} --first {number} --programs 1")

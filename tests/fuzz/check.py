@@ -2,17 +2,18 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cinnjax import pipeline
+from cinnjax.ir.loops import For, Kind, While, statements
 from tests.fuzz.guard import guarded
 from tests.fuzz.program import kind_of
+from tests.fuzz.reference import evaluate
 from tests.support import assert_equal, host_with, left_to_xla, lower_natively
-
-# The reference spends nearly all its time compiling.
-_QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 def data(shape, dtype, bound, seed, wild=False):
@@ -34,25 +35,54 @@ def data(shape, dtype, bound, seed, wild=False):
     )
 
 
-def check(program, inputs, *, backend, x64, vector_bits, threads, guard, donate=()):
-    """Raises if cinnjax and JAX differ. Returns how much ran on our kernels: "all", "some" or "none"."""
+def check(program, inputs, *, backend, x64, vector_bits, threads, guard, l2_bytes=None, donate=()):
+    """Raises if cinnjax and JAX differ. Returns words for what was reached.
+
+    One of "all", "some" and "none" tells how much ran on our kernels, and the others name their schedules.
+    """
     with jax.enable_x64(x64), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
         arrays = [jax.device_put(array.copy()) for array in inputs]
-        with host_with(vector_bits, threads), guarded() if guard else contextlib.nullcontext():
-            lowered = lower_natively(program, *arrays, backend=backend, donate_argnums=donate)
+        jitted = jax.jit(program)  # so that the compiler and the reference share one trace
+        with (
+            host_with(vector_bits, threads, l2_bytes),
+            guarded() if guard else contextlib.nullcontext(),
+            _schedules() as reached,
+        ):
+            lowered = lower_natively(jitted, *arrays, backend=backend, donate_argnums=donate)
             results = jax.block_until_ready(lowered.compile()(*arrays))
         for position, array in enumerate(arrays):
             if position not in donate:
                 assert np.asarray(array).tobytes() == inputs[position].tobytes(), f"input {position} changed"
         try:
-            assert_equal(results, jax.jit(program, compiler_options=_QUICK_COMPILE)(*inputs))
+            with np.errstate(all="ignore"):
+                assert_equal(results, evaluate(jitted.trace(*inputs).jaxpr, *inputs))
         except AssertionError:
-            # XLA's fusions have faults of their own, so un-jitted JAX has the last word.
+            # Un-jitted JAX has the last word. XLA's fusions have faults of their own.
             assert_equal(results, program(*map(jnp.asarray, inputs)))
     if "custom_call @cinnjax" not in lowered.as_text():
-        return "none"
-    return "some" if left_to_xla(lowered) else "all"
+        return {"none"}
+    return reached | {"some" if left_to_xla(lowered) else "all"}
+
+
+@contextlib.contextmanager
+def _schedules():
+    """Gathers the kinds of loop in the kernels that are compiled in this block."""
+    compile_cpu, reached = pipeline.compile_cpu, set()
+
+    def compile_and_look(*args):
+        compiled = compile_cpu(*args)
+        for stmt in statements(stmt for kernel in compiled.kernels for stmt in kernel.body):
+            if isinstance(stmt, While):
+                reached.add("while")
+            elif isinstance(stmt, For) and stmt.kind > Kind.SERIAL:
+                reached.add(stmt.kind.name.lower())
+            elif isinstance(stmt, For) and stmt.kind is Kind.SERIAL and stmt.axis.attr == "block":
+                reached.add("blocks")
+        return compiled
+
+    with mock.patch.object(pipeline, "compile_cpu", compile_and_look):
+        yield reached
 
 
 def run(source):

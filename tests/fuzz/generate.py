@@ -4,6 +4,7 @@ import contextlib
 
 import jax
 
+from tests.fuzz import compound  # noqa: F401  (it adds operations)
 from tests.fuzz.operations import LINEAR, OPERATIONS, operation
 from tests.fuzz.program import Program, Statement, function, listed, names_in
 from tests.fuzz.scope import SMALL, Rejected, Scope, require
@@ -37,6 +38,8 @@ def generate(rng, backend="native", guard_percent=50):
         "x64": x64,
         "vector_bits": rng.choice(VECTOR_BITS),
         "threads": scope.choose(2, 1, 3, 8),
+        # Small caches make arrays of a modest size take the schedules of large ones.
+        "l2_bytes": scope.choose(1 << 20, 1 << 20, 1 << 17, 1 << 14),
         "guard": scope.chance(guard_percent),
     }
     outputs = tuple(dict.fromkeys([last, *others]))
@@ -46,8 +49,10 @@ def generate(rng, backend="native", guard_percent=50):
 def _extent(s):
     if s.chance(2):
         return 0
-    if s.chance(15):
-        return s.choose(s.rng.randint(131, 5000), 256, 1024)
+    if s.chance(4):
+        return s.choose(s.rng.randint(5000, 100_000), 16384)
+    if s.chance(18):
+        return s.choose(s.rng.randint(131, 600), s.rng.randint(600, 5000), 256, 1024)
     return s.choose(s.rng.randint(17, 130), 32, 64) if s.chance(40) else s.choose(3, 1, 2, 4, 5, 7, 8, 16)
 
 
@@ -90,6 +95,8 @@ def _next_carries(inner, carries, last):
         return inner.within(value, _CARRY_BOUND)
 
     values = [last, *(inner.choose(*carries, inner.pick()) for _ in carries[1:])]
+    if inner.chance(25):  # The carries change places.
+        values.reverse()
     return list(map(next_carry, carries, values))
 
 
@@ -136,6 +143,33 @@ def while_loop(s, x):
     return s.state(f"{definition}\n{listed([*finals, trips])} = {call}", bounds)[0]
 
 
+@operation(3)
+def sweep(s, x):
+    """A loop that reads and writes slices of its carry, at or near its counter."""
+    require(x.size)
+    axis = s.axis(x)
+    (start, *_), (carry, *_) = _carries(s, x)
+    trips, before = min(x.shape[axis] + s.choose(0, 0, 1, -1), 300), ":, " * axis
+    trip = s.parameter((), "int32", SMALL)
+    item = s.parameter(x.shape[:axis] + x.shape[axis + 1 :], x.dtype, _CARRY_BOUND)
+    inner, last = _body(s, [item, trip], trips)
+    near = lambda: s.choose(
+        trip, trip, f"{trip} - 1", f"{trip} + 1", f"{trips - 1} - {trip}", f"{trip} * 3 % 5"
+    )
+    inner.statements.insert(
+        0, Statement(f"{item} = {s.choose(carry, carry, start)}[{before}{near()}]", (item,))
+    )
+    last = inner.within(inner.fit(last, item.shape, item.dtype), _CARRY_BOUND)
+    updated = f"{carry}.at[{before}{near()}].{s.choose('set', 'set', 'max')}({last})"
+    if s.chance(25):
+        updated = f"lax.cond({s.choose(trip, inner.fit(last, (), 'int32'))} % 3 > 0, lambda: {updated}, lambda: {carry})"
+    name, definition = _define(s, [trip, carry], inner, updated)
+    result = s.name()
+    stop = f"{s.operand((), 'int32')} % {trips + 1}" if s.chance(30) else f"np.int32({trips})"
+    call = f"lax.fori_loop(np.int32({s.choose(0, 1)}), {stop}, {name}, {start})"
+    return s.state(f"{definition}\n{result} = {call}", {result: _CARRY_BOUND})[0]
+
+
 @operation(2)
 def branch(s, x):
     branches, results = [], []
@@ -171,7 +205,7 @@ def batch(s, x):
     inner, last = _body(s, items, extent)
     if s.chance(60):  # Batched control flow has schedules of its own.
         with contextlib.suppress(Rejected):
-            last = s.choose(scan, while_loop, branch)(inner, s.choose(last, items[0]))
+            last = s.choose(scan, while_loop, branch, sweep)(inner, s.choose(last, items[0]))
     name, definition = _define(s, items, inner, str(last))
     result = s.name()
     call = f"jax.vmap({name}, {axes}, {s.choose(0, 0, -1)}){listed(mapped)}"
@@ -183,7 +217,10 @@ def recurrence(s, x):
     """A loop that stays exact with no bound lowered in its body, so that it can be differentiated."""
     require(x.rank)
     x = s.summable(x, x.shape[0] + 1)
-    step = s.choose("(c + x, c)", "(x - c, x - c)", "(jnp.where(x > 0, c, 0) + x, c)", "(jnp.flip(c) + x, c)")
+    steps = ["(c + x, c)", "(x - c, x - c)", "(jnp.where(x > 0, c, 0) + x, c)", "(jnp.flip(c) + x, c)"]
+    if x.rank > 1 and x.size:
+        steps += ["(c.at[0].add(x[-1]), c)", "(lax.cond(x.ravel()[0] > 0, lambda: c + x, lambda: -c), x)"]
+    step = s.choose(*steps)
     start = f"jnp.zeros({x.shape[1:]}, {x.dtype!r})"
     text = f"lax.scan(lambda c, x: {step}, {start}, {x}, reverse={s.chance(30)})[{s.choose(1, 0)}]"
     return s.let(text, x.bound * (x.shape[0] + 1))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-IMPORTS = "import jax\nimport jax.numpy as jnp\nfrom jax import lax\n"
+IMPORTS = "import jax\nimport jax.numpy as jnp\nimport numpy as np\nfrom jax import lax\n"
 
 
 @dataclass(frozen=True)

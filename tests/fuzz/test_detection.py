@@ -1,6 +1,7 @@
 """The fuzzer notices each kind of fault, shown with hand-written kernels in the compiler's place."""
 
 import os
+import random
 import textwrap
 from unittest import mock
 
@@ -47,7 +48,7 @@ def worker():
 @pytest.mark.parametrize("guard", [False, True])
 @pytest.mark.parametrize("donate", [(), (0,)])
 def test_a_right_kernel_passes(guard, donate):
-    assert check_negation(RIGHT, guard, donate) == "all"
+    assert check_negation(RIGHT, guard, donate) == {"all"}
 
 
 @pytest.mark.parametrize("guard", [False, True])
@@ -99,11 +100,20 @@ def test_a_failing_program_is_cut_down_to_its_cause():
     assert "def program(v1):\n    v2 = jnp.roll(v1, 1)\n    return (v2,)\n" in short.source()
 
 
-def test_the_command_goes_on_after_a_crash_and_reports_its_program(tmp_path, capsys):
-    crashing = mock.Mock(simpler=lambda: iter(()), source=lambda: "import os\nos.abort()\n")
-    passing = mock.Mock(source=lambda: "outcome = 'all'")
+class Script(str):
+    source = str.__str__
 
-    with mock.patch.object(command, "generate", side_effect=[crashing, passing]):
+    def simpler(self):
+        return iter(())
+
+
+def crashing_first(rng, *options):
+    is_first = rng.getstate() == random.Random("7/0").getstate()
+    return Script("import os\nos.abort()\n" if is_first else "outcome = {'all'}")
+
+
+def test_the_command_goes_on_after_a_crash_and_reports_its_program(tmp_path, capsys):
+    with mock.patch.object(command, "generate", crashing_first):
         assert command.main(["--seed", "7", "--programs", "2", "--save", str(tmp_path)]) == 1
 
     script = """\

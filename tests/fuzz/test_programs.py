@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 from tests.fuzz.check import run
 from tests.fuzz.generate import DTYPES, WIDE_DTYPES, generate
 from tests.fuzz.operations import SMOOTH
+from tests.fuzz.reference import evaluate
 from tests.fuzz.scope import SMALL
+from tests.support import assert_equal
 
 
 @pytest.mark.parametrize("number", range(4))
@@ -27,10 +29,10 @@ def test_random_programs_match_jax(number):
     def matches(rng):
         source = generate(rng).source()
         note(source)
-        outcomes[run(source)] += 1
+        outcomes.update({"programs", *run(source)})
 
     matches()
-    assert outcomes["all"] > outcomes.total() / 2
+    assert outcomes["all"] > outcomes["programs"] / 2
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +74,15 @@ def test_floats_are_whole_and_within_their_bounds(sample):
         for value, result in zip(floats, results, strict=True):
             finite = np.nan_to_num(np.asarray(result).astype(np.float64), posinf=0, neginf=0)
             assert (finite == np.round(finite)).all() and (abs(finite) <= value.bound).all(), (value, source)
+
+
+def test_the_quick_reference_agrees_with_jax(sample):
+    for program in sample[40:80]:
+        source, namespace = program.source(), {}
+        exec(source[: source.index("outcome =")], namespace)
+        jitted, inputs = jax.jit(namespace["program"]), namespace["inputs"]
+        with jax.enable_x64(program.options["x64"]), np.errstate(all="ignore"):
+            assert_equal(evaluate(jitted.trace(*inputs).jaxpr, *inputs), jitted(*inputs))
 
 
 @pytest.mark.parametrize("expression", SMOOTH)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tests.fuzz.check import run
 
 # Compiled code is never unloaded, and JAX's caches grow.
-_PROGRAMS_PER_PROCESS = 300
+_CALLS_PER_PROCESS = 1000
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ def _serve(connection):
     faulthandler.enable(all_threads=False)
     while True:
         try:
-            source = connection.recv()
+            function, args = connection.recv()
         except EOFError:
             return
         try:
-            connection.send(run(source))
+            connection.send(function(*args))
         except Exception as error:
             connection.send(Failure(type(error).__name__, traceback.format_exc(limit=-4)[-3000:]))
 
@@ -40,13 +40,16 @@ class Worker:
 
     def run(self, source):
         """What `check` returned, or a `Failure`."""
+        return self.call(run, source)
+
+    def call(self, function, *args):
         if self._process is None:
             context = multiprocessing.get_context("spawn")
             self._connection, theirs = context.Pipe()
             self._process, self._served = context.Process(target=_serve, args=(theirs,), daemon=True), 0
             self._process.start()
             theirs.close()
-        self._connection.send(source)
+        self._connection.send((function, args))
         if not self._connection.poll(self._seconds):
             self.stop()
             return Failure("hang", f"no answer in {self._seconds:g} seconds")
@@ -58,7 +61,7 @@ class Worker:
             self.stop()
             return Failure("crash", signal.Signals(-code).name if code < 0 else f"exit status {code}")
         self._served += 1
-        if self._served == _PROGRAMS_PER_PROCESS:
+        if self._served == _CALLS_PER_PROCESS:
             self.stop()
         return outcome
 

@@ -29,7 +29,7 @@ def stores(body, axes=None):
     for stmt in body:
         if isinstance(stmt, For):
             values = range(*(evaluate(bound, axes) for bound in stmt.bounds))
-            assert 0 < len(values) <= stmt.trips and 0 <= values[0] and values[-1] < stmt.axis.extent
+            assert 0 < len(values) <= stmt.trips and 0 <= values[0] <= values[-1] < stmt.axis.extent
             found += [offset for value in values for offset in stores(stmt.body, axes | {stmt.axis: value})]
         elif isinstance(stmt, If):
             found += stores(stmt.then if evaluate(stmt.condition, axes) else stmt.otherwise, axes)

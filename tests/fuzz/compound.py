@@ -1,0 +1,128 @@
+"""Operations that the schedules treat specially: matrix products, stencils, counted indices and wide windows."""
+
+import math
+
+from tests.fuzz.operations import operation
+from tests.fuzz.scope import SMALL, require
+
+
+def _finite(s, x):
+    """Padding is multiplied by some convolutions and skipped by others, which shows only beside infinity."""
+    return s.let(f"jnp.where(jnp.isfinite({x}), {x}, 0)", x.bound) if s.special_floats else x
+
+
+@operation(4, linear=True)
+def matrix_product(s, x):
+    require(x.rank >= 2)
+    x = s.cast(x, s.dtypes[0])
+    x = s.let(f"{x}.mT", x.bound) if s.chance(25) else x
+    terms = x.shape[-1]
+    x = s.summable(x, terms * SMALL)
+    columns = s.choose(x.shape[-2], terms, s.rng.randint(5, 200), s.extent(200))
+    batch = x.shape[:-2] if s.chance(50) else ()
+    swapped = s.chance(40)
+    y = s.within(s.operand((*batch, *(terms, columns)[:: -1 if swapped else 1]), x.dtype), SMALL)
+    require(x.size * columns * s.repeats <= 30_000_000)
+    return s.let(f"{x} @ {y}{'.mT' * swapped}", terms * x.bound * y.bound)
+
+
+@operation(2, linear=True)
+def stencil(s, x):
+    axis, reach = s.axis(x), s.choose(1, 2, 2, 3)
+    require(x.shape[axis] > reach)
+    x, before = s.summable(x, reach + 2), ":, " * axis
+    terms = [f"{x}[{before}{k}:{x.shape[axis] - reach + k}]" for k in range(reach + 1)]
+    total = s.let(" - ".join(terms), x.bound * (reach + 1))
+    if s.chance(50):
+        return total
+    return s.let(
+        f"{x}.at[{before}1:{total.shape[axis] + 1}].{s.choose('set', 'add')}({total})", x.bound * (reach + 2)
+    )
+
+
+@operation(3, linear=True)
+def counted_index(s, x):
+    """Indices made from an iota, which the compiler folds into its own index arithmetic."""
+    require(x.size)
+    axis = s.axis(x)
+    extent, at = (
+        x.shape[axis],
+        f"jnp.arange({s.extent()}, dtype={s.choose('int32', 'int32', 'int8', 'uint8')!r})",
+    )
+    for _ in range(s.rng.randint(1, 3)):
+        k = s.choose(2, 3, 4, 7, min(extent, 100))
+        steps = f"({at} * {k})", f"({at} // {k})", f"({at} % {k})", f"({at} - {k})", f"({k} - {at})"
+        at = s.choose(*steps, f"({at} >> 1)", f"jnp.minimum({at}, {k})", f"jnp.maximum({at}, {k})")
+    at = s.cast(s.let(at), "int32")
+    place, mode = f"{x}.at[{':, ' * axis}{at}]", s.choose("clip", "drop")
+    if x.kind == "b" or s.chance(60):
+        return s.let(f"{place}.get(mode={mode!r}, fill_value=1)", x.bound)
+    x = s.summable(x, at.size + 1)
+    updates = s.within(s.operand((*x.shape[:axis], at.size, *x.shape[axis + 1 :]), x.dtype), x.bound)
+    return s.let(f"{x}.at[{':, ' * axis}{at}].add({updates}, mode={mode!r})", x.bound * (at.size + 1))
+
+
+@operation(2, linear=True)
+def rearrange(s, x):
+    axis = s.axis(x)
+    pieces = ", ".join(f"{x}[{':, ' * axis}{k % 3}:{k % 3 + k // 4 + 1}]" for k in range(s.choose(5, 11)))
+    texts = [
+        f"jnp.repeat({x}, {s.choose(2, 3)}, {axis})",
+        f"jnp.tile({x}, {s.choose(2, 3, (2, 1))})",
+        f"jnp.concatenate([{pieces}], {axis})",
+        f"jnp.concatenate(jnp.array_split({x}, 3, {axis})[::-1], {axis})",
+    ]
+    if x.size:
+        texts.append(f"jnp.pad({x}, {s.choose(1, 2)}, {s.choose('edge', 'reflect', 'wrap')!r})")
+    if x.rank > 1:
+        texts += [f"jnp.diagonal({x}, {s.choose(0, 1)}, -2, -1)", f"jnp.tril({x}, {s.choose(0, -1)})"]
+    return s.let(s.choose(*texts), x.bound)
+
+
+@operation(linear=True)
+def convolve_planes(s, x):
+    require(x.rank in (3, 4) and x.size and x.kind == "f")
+    spatial = x.rank - 2
+    layout = s.choose(("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW"))
+    layout = tuple(names if spatial == 2 else names.replace("H", "") for names in layout)
+    channels = x.shape[layout[0].index("C")]
+    groups = s.choose(1, channels)
+    sizes = {
+        "I": channels // groups,
+        "O": groups * s.choose(1, 2, 3),
+        "H": s.choose(1, 3),
+        "W": s.choose(2, 3),
+    }
+    terms = math.prod(sizes.values())
+    x = _finite(s, s.summable(x, terms * SMALL))
+    taps = s.input([sizes[name] for name in layout[1]], x.dtype, wild=False)
+    strides, spreads, dilations = (tuple(s.choose(1, 1, 2) for _ in range(spatial)) for _ in range(3))
+    padding = [(s.choose(2, 3), s.choose(2, 4)) for _ in range(spatial)]
+    options = f"{strides}, {padding}, {spreads}, {dilations}, {layout}, {groups}"
+    return s.let(f"lax.conv_general_dilated({x}, {taps}, {options})", x.bound * terms * SMALL)
+
+
+@operation()
+def own_combiner(s, x):
+    require(x.kind in "iu" and x.size)
+    axis, zero = s.axis(x), f"jnp.dtype({x.dtype!r}).type(0)"
+    if s.chance(50):
+        return s.let(f"lax.reduce({x}, {zero}, lambda a, b: a + b + a * b, ({axis},))")
+    require(x.shape[axis] <= 20)
+    return s.let(f"lax.associative_scan(lambda a, b: a ^ b, {x}, {s.chance(30)}, {axis})")
+
+
+@operation()
+def bitcast(s, x):
+    require(x.kind in "iu")
+    if x.dtype.endswith("8"):
+        require(x.rank and x.shape[-1] in (2, 4))
+        return s.let(f"lax.bitcast_convert_type({x}, 'int{8 * x.shape[-1]}')")
+    return s.let(f"lax.bitcast_convert_type({x}, {s.choose('uint8', 'int16')!r})")
+
+
+@operation()
+def barrier(s, x):
+    """Ends a group, so that the next may overwrite what it is handed."""
+    require(not s.depth or s.chance(30))
+    return s.let(f"lax.optimization_barrier({x})", x.bound)
