@@ -32,7 +32,7 @@ def compile_cpu(module: ir.Module, cpu: Cpu, donated: tuple[bool, ...], only_if_
     graph = simplify(import_module(module))
     program = allocate(lower(graph, donated, cpu.l2_bytes, tiles_products=True))
     verdict = "compiled"
-    parts = cpu_schedule.schedule(program.body, cpu)
+    parts = cpu_schedule.schedule(program, cpu)
     emitted = cpu_codegen.emit(replace(program, body=tuple(stmt for part in parts for stmt in part)), cpu)
     kernels = describe(program.body, parts, emitted.tasks)
     return Compiled(emitted.llvm, emitted.scratch_bytes, program.aliases, kernels, verdict)

@@ -175,6 +175,8 @@ def _convolution(eqn: JaxprEqn, platform: str) -> str | None:
 @_shape_rule("sort", "top_k")
 def _sort(eqn: JaxprEqn, platform: str) -> str | None:
     length = shape(eqn.invars[0])[eqn.params.get("dimension", eqn.params.get("axis", -1))]
+    if not eqn.params.get("is_stable", True) and eqn.params.get("num_keys", 1) < len(eqn.invars):
+        return "an unstable sort: the order of equal keys is XLA's own"
     is_few = eqn.params.get("k", math.inf) <= limits.TOP_PASSES and jaxprs.dtype(eqn.invars[0]).itemsize <= 4
     if length <= limits.SORT_LENGTH or is_few:
         return None

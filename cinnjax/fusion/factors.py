@@ -67,6 +67,10 @@ class _Layout:
         if not product or any(value.op != "load" for value in values):
             return self.add(node)
         choices = [product.columns[-1], *product.rows, *product.columns[:-1]]
+        if self.is_thin(product):
+            packed = self.packed(node, product.right, (*product.batch, *product.columns, *product.depth))
+            self.factors.add(packed.attr)
+            return self.add(replace(node, values=(product.left, packed)))
         innermost = min(choices, key=lambda choice: self.cost(node, product, choice))
         kept = sorted(node.offset.axes, key=lambda a: -step(node.offset, a))
         alike = product.rows if innermost in product.rows else product.columns

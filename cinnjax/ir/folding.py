@@ -30,7 +30,7 @@ _FLOAT = _COMMON | {"div": operator.truediv, "sqrt": np.sqrt, "floor": np.floor,
 
 def _is_plain(x: Expr) -> bool:
     """NumPy and the kernels may disagree on NaN's bits and on subnormals."""
-    return not x.dtype.is_float or x.value == 0 or abs(float(x.value)) >= np.finfo(np.float32).tiny
+    return not x.dtype.is_float or x.value == 0 or abs(float(x.value)) >= float(np.finfo(np.float32).tiny)
 
 
 @simplifies("add", "mul", "min", "max")

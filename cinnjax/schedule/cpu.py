@@ -5,8 +5,22 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import axis
-from cinnjax.ir.loops import Body, Fold, For, Kind, Stmt, While, bottom_up, rewritten, statements, with_bodies
+from cinnjax.ir.loops import (
+    Alloc,
+    Body,
+    Fold,
+    For,
+    Kind,
+    Program,
+    Stmt,
+    While,
+    bottom_up,
+    rewritten,
+    statements,
+    with_bodies,
+)
 from cinnjax.ir.rewrite import substitute
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.schedule import products, reshape
@@ -14,6 +28,7 @@ from cinnjax.schedule.cost import Planner, size, traffic
 from cinnjax.schedule.lanes import Tail, Tiling, can_overlap, in_lanes, waste
 from cinnjax.schedule.privatise import privatise, shared_folds
 from cinnjax.schedule.transpose import runs, through_tiles
+from cinnjax.schedule.unroll import unroll
 from cinnjax.target import Cpu
 
 # Work is counted in instructions. Moving this many bytes to or from the outer caches takes as long as one.
@@ -28,8 +43,8 @@ _MOST_CHUNKS, _LEAST_CHUNK, _MERGE_SHARE = 64, 10_000, 0.05
 # A float32 sum adds at most about this many items to one accumulator.
 _LONGEST_SUM = 256
 
-# Code size, in instructions, that interleaving vectors, a separate tail and unrolling may each lead to.
-_INTERLEAVED_SIZE, _TAIL_SIZE, _UNROLLED_SIZE = 700, 160, 160
+# Code size, in instructions, that interleaving vectors and a separate tail may each lead to.
+_INTERLEAVED_SIZE, _TAIL_SIZE = 700, 160
 
 # A loop is cut where its sources change only if that leaves this share of its cost, in so few pieces.
 _PARTITION_GAIN, _MOST_PIECES = 0.85, 9
@@ -38,13 +53,17 @@ _PARTITION_GAIN, _MOST_PIECES = 0.85, 9
 _REGISTERS = 16
 
 
-def schedule(body: Body, cpu: Cpu) -> list[Body]:
+def schedule(program: Program, cpu: Cpu) -> list[Body]:
     """Each of the statements, scheduled."""
-    scheduler = _Scheduler(cpu, Planner(cpu.vector_bits))
+    scheduler = _Scheduler(cpu, Planner(cpu.vector_bits), {*program.inputs, *program.outputs})
     scheduled, awake = [], False
-    for stmt in body:
+    temporaries = [stmt.buffer for stmt in program.body if isinstance(stmt, Alloc)]
+    for stmt in program.body:
         tidy = bottom_up(bottom_up((stmt,), reshape.coalesce), scheduler.partition)
-        scheduled.append(_unroll(scheduler.body(tidy, _WORTH_SHARING if awake else _WORTH_WAKING), 1))
+        tidy = bottom_up(tidy, reshape.coalesce)
+        scheduled.append(
+            unroll(scheduler.body(tidy, _WORTH_SHARING if awake else _WORTH_WAKING), temporaries)
+        )
         awake = awake or any(isinstance(s, For) and s.kind is Kind.CHUNKS for s in statements(scheduled[-1]))
     return scheduled
 
@@ -55,6 +74,7 @@ class _Scheduler:
 
     cpu: Cpu
     planner: Planner
+    arguments: set[Buffer]
 
     def partition(self, stmt: Stmt) -> Body:
         if (
@@ -201,7 +221,7 @@ class _Scheduler:
             if found.size <= _REGISTERS * self.cpu.vector_bits // 32
             and not found.scatters
             and any(
-                total.attr.size > found.size or total.attr.name.startswith("out")
+                total.attr.size > found.size or total.attr in self.arguments
                 for total in found.fold.accumulators
             )
         ]
@@ -228,25 +248,3 @@ def _chain(body: Body, fold: Fold) -> int:
             trips = stmt.trips if repeats and isinstance(stmt, For) and stmt.trips <= 2 * _LONGEST_SUM else 1
             return trips * max([_chain(inner, fold) for inner in stmt.bodies], default=1)
     return 1
-
-
-def _unroll(body: Body, vectors: int) -> Body:
-    """Short loops are written out, which also lets the buffers that they index live in registers."""
-    result: list[Stmt] = []
-    for stmt in body:
-        if isinstance(stmt, For) and stmt.kind is Kind.TRANSPOSE:
-            result.append(stmt)
-            continue
-        inside = (
-            math.ceil(stmt.axis.extent / stmt.width)
-            if isinstance(stmt, For) and stmt.kind is Kind.LANES
-            else vectors
-        )
-        stmt = with_bodies(stmt, lambda inner: _unroll(inner, inside))  # noqa: B023
-        if isinstance(stmt, For) and stmt.kind <= Kind.SERIAL and not stmt.span and stmt.trips <= 16:
-            budget = _UNROLLED_SIZE * (4 if stmt.trips <= 4 and stmt.axis.attr != "tile" else 1)
-            if stmt.trips == 1 or stmt.trips * vectors * size(stmt.body) <= budget:
-                result += reshape.unroll(stmt)
-                continue
-        result.append(stmt)
-    return tuple(result)

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 
 def cholesky(a: Array) -> Array:
-    """Reads the lower triangle. As in JAX, the result is all NaN unless `a` is positive definite."""
+    """Replaces the lower triangle, as LAPACK does. The result is all NaN unless `a` is positive definite."""
     n = a.shape[-1]
     if a.size == 0:
         return a
@@ -26,7 +26,7 @@ def cholesky(a: Array) -> Array:
         definite &= ~(pivot <= 0)
         root = lax.sqrt(pivot)
         below = _part(rest, (1, None), (0, 1)) / root
-        columns.append(_join([jnp.zeros((*a.shape[:-2], j, 1), rest.dtype), root, below], -2))
+        columns.append(_join([_part(_wide(a), (0, j), (j, j + 1)), root, below], -2))
         rest = _part(rest, (1, None), (1, None)) - below * below.mT
     return jnp.where(definite, _join(columns, -1), np.nan).astype(a.dtype)
 
