@@ -1,4 +1,4 @@
-"""Timing and comparison that hold up on a noisy machine."""
+"""Measures a program as `cinnjax.benchmark` does, compares the results, and times its peers."""
 
 import statistics
 import time
@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import cinnjax
 from benchmarks import programs
+from cinnjax.report import timing
+from cinnjax.report.benchmark import Race, Timing
 
 TOLERANCE = {"float64": 1e-6, "float32": 5e-4, "float16": 1e-2, "bfloat16": 1e-2}
 
@@ -22,62 +23,35 @@ _LEAST_COPY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Side:
-    """One compiler on one program. Times are in seconds."""
-
-    call: float
-    first_call: float
-    temporary_bytes: int
-
-
-@dataclass(frozen=True)
 class Result:
     """`copy` is the time of a plain copy that moves as many bytes as the arguments and results hold."""
 
     name: str
-    jit: Side
-    fused: Side
+    jit: Timing
+    fused: Timing
     torch: float | None
     copy: float | None
     agrees: bool
 
     @property
     def speedup(self):
-        return self.jit.call / self.fused.call
+        return self.jit.median / self.fused.median
 
 
 def run(name, size=1.0, seed=0, peers=None):
     """Measures one program. `peers` is the `torch_peer` module, where PyTorch is wanted."""
     with programs.built(name, size, seed) as (fn, host_args):
-        args = jax.block_until_ready(jax.device_put(host_args))
-        jax.eval_shape(fn, *args)  # Fills libraries' own caches, so that neither side pays for them.
-        compiled = jax.jit(fn), cinnjax.fuse(fn)
-        (expected, *jit_costs), (actual, *fused_costs) = (_first_call(f, args) for f in compiled)
-        calls = [lambda f=f: jax.block_until_ready(f(*args)) for f in compiled]
-        jit, fused = seconds_per_call(calls)
-        if jit < 1.2 * fused:  # A near tie needs more samples to rise above the noise.
-            jit, fused = seconds_per_call(calls, rounds=40, burst=0.01)
+        jax.clear_caches()  # Or earlier programs' code and arrays would pile up.
+        race = Race(fn, host_args, {})
+        timed = race.run(seconds=0.3)
+        if timed.speedup < 1.2:  # A near tie needs more rounds to rise above the noise.
+            timed = race.run(seconds=1.5)
+        expected = race.jit.result
         torch = _peer_seconds(peers, name, host_args, expected) if peers and name in peers.PEERS else None
-        copy = _copy_seconds(sum(leaf.nbytes for leaf in jax.tree.leaves((args, expected))))
-        return Result(
-            name, Side(jit, *jit_costs), Side(fused, *fused_costs), torch, copy, agree(actual, expected)
+        copy = _copy_seconds(
+            sum(leaf.nbytes for leaf in jax.tree.leaves(jax.device_put((host_args, expected))))
         )
-
-
-def seconds_per_call(calls, rounds=5, burst=0.03):
-    """The median time of each call. They take turns, so that drift in the machine hits all alike."""
-    medians = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, results in zip(calls, medians, strict=True):
-            call()
-            samples = []
-            deadline = time.perf_counter() + burst
-            while not samples or time.perf_counter() < deadline:
-                start = time.perf_counter()
-                call()
-                samples.append(time.perf_counter() - start)
-            results.append(statistics.median(samples))
-    return [statistics.median(results) for results in medians]
+        return Result(name, timed.jit, timed.fused, torch, copy, agree(race.fused.result, expected))
 
 
 def agree(actual, expected):
@@ -105,19 +79,16 @@ def relative_error(actual, expected):
     return worst
 
 
-def _first_call(fn, args):
-    jax.clear_caches()
-    start = time.perf_counter()
-    results = jax.block_until_ready(fn(*args))
-    seconds = time.perf_counter() - start
-    return results, seconds, fn.lower(*args).compile().memory_analysis().temp_size_in_bytes
+def _seconds(call, budget):
+    (rounds,) = timing.interleaved([timing.timed(call)], budget)
+    return statistics.median(rounds)
 
 
 def _peer_seconds(peers, name, args, expected):
     call = peers.compiled_call(name, args)
     if (error := relative_error(peers.to_numpy(call()), expected)) > _PEER_TOLERANCE:
         raise RuntimeError(f"{name}: PyTorch's result differs from jax.jit's by {error:.0e}")
-    (seconds,) = seconds_per_call([call])
+    seconds = _seconds(call, 0.15)
     time.sleep(0.05)  # Its threads spin for a while, and would slow whatever is timed next.
     return seconds
 
@@ -133,4 +104,4 @@ def _copy_seconds(bytes_moved):
         nonlocal target
         target = copy(target, source).block_until_ready()
 
-    return seconds_per_call([call], rounds=3, burst=0.01)[0]
+    return _seconds(call, 0.05)

@@ -33,15 +33,15 @@ def cells(result):
     jit, fused = result.jit, result.fused
     return (
         result.name,
-        f"{jit.call * 1e3:.3f}",
-        f"{fused.call * 1e3:.3f}",
+        f"{jit.median * 1e3:.3f}",
+        f"{fused.median * 1e3:.3f}",
         f"{result.speedup:.2f}x",
         "-" if result.torch is None else f"{result.torch * 1e3:.3f}",
         f"{jit.first_call:.2f}",
         f"{fused.first_call:.2f}",
         f"{jit.temporary_bytes / 1e6:.2f}",
         f"{fused.temporary_bytes / 1e6:.2f}",
-        "-" if result.copy is None else f"{result.copy / fused.call:.0%}",
+        "-" if result.copy is None else f"{result.copy / fused.median:.0%}",
         "ok" if result.agrees else "WRONG",
     )
 
@@ -81,7 +81,7 @@ def summary(results):
         f"against jax.jit's {sum(r.jit.temporary_bytes for r in results) / 1e6:.1f} MB",
         f"Wrong results: {sum(not r.agrees for r in results)} of {len(results)}",
     ]
-    if leads := [min(r.jit.call, r.torch) / r.fused.call for r in results if r.torch is not None]:
+    if leads := [min(r.jit.median, r.torch) / r.fused.median for r in results if r.torch is not None]:
         lines.append(
             f"Speed-up over the faster of jax.jit and torch.compile, on {len(leads)} programs: "
             f"mean {mean(leads):.2f}x, worst {min(leads):.2f}x"
@@ -112,7 +112,7 @@ def save_chart(results, caption, path):
     axes.bar_label(
         bars, [f"{r.speedup:.2f}x" if r.agrees else "WRONG" for r in ranked], padding=2, fontsize=7
     )
-    if peers := [(r.jit.call / r.torch, r.name) for r in ranked if r.torch is not None]:
+    if peers := [(r.jit.median / r.torch, r.name) for r in ranked if r.torch is not None]:
         axes.scatter(*zip(*peers, strict=True), marker="|", color="#e08a00", label="torch.compile", zorder=3)
         axes.legend(loc="lower right", frameon=False)
     axes.set_xscale("log", base=2)

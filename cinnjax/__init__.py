@@ -1,7 +1,39 @@
 """A fusion compiler for JAX: `@cinnjax.fuse` goes where `@jax.jit` was."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from cinnjax.api import fuse
 from cinnjax.errors import CompileError, FallbackWarning
 
-__all__ = ["CompileError", "FallbackWarning", "fuse"]
+__all__ = [
+    "Benchmark",
+    "Check",
+    "CompileError",
+    "FallbackWarning",
+    "Report",
+    "benchmark",
+    "check",
+    "explain",
+    "fuse",
+]
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from cinnjax.report.benchmark import Benchmark, benchmark
+    from cinnjax.report.check import Check, check
+    from cinnjax.report.explain import explain
+    from cinnjax.report.model import Report
+else:
+    # The tools load the whole compiler, so each is imported when it is first named.
+    _TOOLS = {"Report": "model"} | {
+        name: name.lower() for name in "explain check Check benchmark Benchmark".split()
+    }
+
+    def __getattr__(name):
+        if name not in _TOOLS:
+            raise AttributeError(f"module 'cinnjax' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"cinnjax.report.{_TOOLS[name]}"), name)
+
+    def __dir__():
+        return [*globals(), *_TOOLS]

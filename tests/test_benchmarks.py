@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-import cinnjax
 from benchmarks import measure, programs
 from benchmarks.__main__ import main
+from cinnjax import api
 from tests.support import run_natively
 
 
@@ -42,7 +42,7 @@ def test_the_command_shows_a_wrong_result_and_fails(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     chart = tmp_path / "chart.svg"
 
-    with mock.patch.object(cinnjax, "fuse", lambda fn: jax.jit(lambda *args: fn(*args) * 1.01)):
+    with mock.patch.object(api, "build", lambda source: jax.jit(lambda *args: source.function(*args) * 1.01)):
         assert main(["rows/softmax", "--size", "0.01", "--no-torch", "--chart", str(chart)]) == 1
 
     assert "WRONG" in capsys.readouterr().out

@@ -111,7 +111,7 @@ def _call(group: Group, platform: str) -> JaxprEqn | None:
     _announce(group, decision)
     like = functools.partial(compat.new_equation, group.equations[-1])
     if decision.code is not None:
-        rule = functools.partial(_named, group.name, decision.code)
+        rule: compat.Rule = functools.partial(_named, group.name, decision.code)
         if observer := _observer.get():
             rule = observer(group, rule)
         emit = functools.partial(sharding.on_each_device, rule)

@@ -1,0 +1,1 @@
+"""The three tools, `explain`, `check` and `benchmark`, and their views as text, HTML and pictures."""

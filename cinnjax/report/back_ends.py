@@ -1,0 +1,102 @@
+"""Each platform's back half, run for its listings. Nothing is loaded or cached on disk."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from jaxlib.mlir import ir
+
+from cinnjax import kernels, pipeline
+from cinnjax.codegen import llvm
+from cinnjax.frontend.group import Group
+from cinnjax.frontend.platforms import PLATFORMS
+from cinnjax.ir.printer import show
+from cinnjax.report.listing import Listing
+from cinnjax.report.model import Kernel
+from cinnjax.runtime import machine
+
+_DEFINITION = re.compile(r'^define [^@\n]*@"?([\w.$]+)"?\(.*?^}', re.DOTALL | re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True)
+class Described:
+    kernels: tuple[Kernel, ...]
+    scratch_bytes: int
+    verdict: str
+
+
+@dataclass(frozen=True, slots=True)
+class Describer:
+    """A `rewrite.BackEnd` for one report."""
+
+    hardware: str
+    unserved: Callable[[], str | None]
+    compile: Callable[[Group, ir.Module], Described]
+
+
+def describer(platform: str) -> Describer | None:
+    if platform == "cpu":
+        cpu = machine.host()
+        hardware = (
+            f"{cpu.model}, {cpu.vector_bits}-bit vectors, {cpu.threads} thread{'s' * (cpu.threads > 1)}"
+        )
+        return Describer(hardware, PLATFORMS["cpu"].unserved, _once(_cpu))
+    return None
+
+
+def _once(
+    describe: Callable[[ir.Module, tuple[bool, ...], bool], Described],
+) -> Callable[[Group, ir.Module], Described]:
+    """Equal groups, such as the layers of a model, are compiled once."""
+    known: dict[object, Described] = {}
+
+    def compile(group: Group, module: ir.Module) -> Described:
+        settings = group.donated, group.options.backend == "auto"
+        if (key := (str(module), settings)) not in known:
+            known[key] = describe(module, *settings)
+        return known[key]
+
+    return compile
+
+
+def _cpu(module: ir.Module, donated: tuple[bool, ...], only_if_faster: bool) -> Described:
+    cpu = machine.host()
+    compiled = pipeline.compile_cpu(module, cpu, donated, only_if_faster)
+    definitions = functools.cache(lambda: {m[1]: m[0] for m in _DEFINITION.finditer(compiled.llvm)})
+    assembly = functools.cache(
+        lambda: {f: _code_first(f, text) for f, text in llvm.emit_assembly(compiled.llvm, cpu).items()}
+    )
+
+    @functools.cache
+    def listing(kernel: kernels.Kernel, stage: str) -> Listing:
+        match stage:
+            case "unscheduled":
+                return Listing(show(kernel.unscheduled))
+            case "loops":
+                return Listing(kernel.loops)
+            case "llvm":
+                return Listing(_functions(definitions(), kernel.symbols), "llvm")
+        return Listing(_functions(assembly(), kernel.symbols), "gas")
+
+    described = (
+        Kernel(k.name, k.schedule, k.bytes_moved, functools.partial(listing, k)) for k in compiled.kernels
+    )
+    return Described(tuple(described), compiled.scratch_bytes, compiled.verdict)
+
+
+def _code_first(function: str, assembly: str) -> str:
+    """LLVM lists a function's constants before its code."""
+    constants, label, code = assembly.partition(f"{function}:")
+    return label + code + constants.rpartition("\n")[0]
+
+
+def _functions(texts: dict[str, str], symbols: Iterable[str]) -> str:
+    """The functions named `symbols`, and then those that they call."""
+    wanted = list(dict.fromkeys(symbols))
+    for name in wanted:
+        calls = re.findall(r"\b(?:callq?|bl)\s(?:[^@\n]*@(?!PLT))?[\"_]?([\w.$]+)", texts[name])
+        wanted += [callee for callee in dict.fromkeys(calls) if callee in texts and callee not in wanted]
+    return "\n\n".join(texts[name].strip("\n") for name in wanted)

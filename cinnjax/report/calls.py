@@ -1,0 +1,63 @@
+"""Lets the tools call a user's function without disturbing it or its arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from cinnjax import api
+from cinnjax.frontend import compat
+
+
+def origin(fn: Callable[..., Any]) -> api.Origin:
+    if not callable(fn):
+        raise TypeError(f"the first argument must be a function, not a {type(fn).__name__}")
+    return api.origin(fn)
+
+
+def anew(source: api.Origin) -> api.Origin:
+    """`source` around a function that JAX has never seen, so that it is traced and lowered again."""
+    function = source.function
+    wrapper = functools.wraps(function, updated=())(lambda *args, **kwargs: function(*args, **kwargs))
+    wrapper.__name__ = compat.function_name(function)
+    return dataclasses.replace(source, function=wrapper)
+
+
+def platform(source: api.Origin, *arguments: Any) -> str:
+    """Where a call would run: on the device that its arguments are committed to, or on JAX's default one."""
+    arrays = [x for x in jax.tree.leaves(arguments) if is_concrete(x) and x.committed]
+    default = source.jit_options.get("device") or source.jit_options.get("backend")
+    default = default or (next(iter(arrays[0].devices())) if arrays else jax.config.jax_default_device)
+    device = default if isinstance(default, jax.Device) else jax.devices(default)[0]
+    if device.platform != "gpu":
+        return str(device.platform)
+    return "rocm" if "rocm" in device.client.platform_version else "cuda"
+
+
+def on_device(tool: str, arguments: Any) -> Any:
+    """`arguments` with NumPy's arrays moved, and with refs copied, as each call would change them."""
+
+    def place(x: Any) -> Any:
+        if isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer):
+            raise TypeError(f"{tool} runs the function, so it needs real arrays, not a {type(x).__name__}")
+        if isinstance(x, jax.Ref):
+            return jax.new_ref(x[...].copy())
+        return jax.device_put(x) if isinstance(x, np.ndarray) else x
+
+    return jax.block_until_ready(jax.tree.map(place, arguments))
+
+
+def copied(source: api.Origin, arguments: Any) -> Any:
+    """Arguments that a call may consume."""
+    if not any(option.startswith("donate_") for option in source.jit_options):
+        return arguments
+    return jax.block_until_ready(jax.tree.map(lambda x: x.copy() if is_concrete(x) else x, arguments))
+
+
+def is_concrete(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer | jax.Ref)

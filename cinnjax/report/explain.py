@@ -1,0 +1,114 @@
+"""`explain`: partitions and compiles a function as a call would, and runs nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from cinnjax import api
+from cinnjax.frontend import compat, group, jaxprs
+from cinnjax.frontend.group import Group, Partition, source_of
+from cinnjax.frontend.rewrite import decide
+from cinnjax.report import back_ends, calls, sources
+from cinnjax.report.model import GroupReport, Refusal, Report, operations
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, platform: str | None = None, **kwargs: Any) -> Report:
+    """Shows how `fn(*args, **kwargs)` is compiled: groups, kernels, and what stays with XLA and why.
+
+    Args:
+        fn: A fused function, whose options then apply, or a plain one.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for any array.
+        platform: `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`, whether or not this machine has one. By default, the
+            platform that JAX runs on.
+        **kwargs: Its keyword arguments.
+    """
+    source = calls.origin(fn)
+    platform = calls.platform(source, args, kwargs) if platform is None else platform
+    if platform not in _PLATFORMS:
+        raise ValueError(f"platform must be one of {', '.join(map(repr, _PLATFORMS))}, not {platform!r}")
+    program = api.program(source, args, kwargs, platform)
+    partition = program.partition()
+    back_end = back_ends.describer(platform)
+    groups = {g: _group(g, back_end) for g in partition.groups}
+
+    jaxpr, _ = compat.opened(partition.jaxpr)
+    native = (g for g, report in groups.items() if report.backend == "native")
+    return Report(
+        name=program.name,
+        platform=platform,
+        hardware=back_end.hardware if back_end else "",
+        groups=tuple(groups.values()),
+        refusals=(*map(_refusal, partition.refusals), *_declined(groups)),
+        operations=sum(1 for _ in operations(jaxpr.eqns)),
+        fused_operations=len({eqn for g in native for eqn in operations(g.equations)}),
+        bytes_moved=_bytes_moved(partition, groups),
+        least_bytes=_bytes(jaxpr.invars, jaxpr.outvars),
+        notes=("CINNJAX_DISABLE is set, so calls run as plain jax.jit.",) * api.disabled(),
+        partition=partition,
+    )
+
+
+def _group(g: Group, back_end: back_ends.Describer | None) -> GroupReport:
+    decision = decide(g, back_end)
+    code = decision.code or back_ends.Described((), 0, decision.reason)
+    return GroupReport(
+        name=g.name,
+        kind=g.kind,
+        backend="native" if decision.code else "xla",
+        reason=code.verdict,
+        declined=decision.outcome in ("declined", "failed"),
+        kernels=code.kernels,
+        scratch_bytes=code.scratch_bytes,
+        group=g,
+        _stablehlo=functools.partial(_stablehlo, g, jax.config.jax_enable_x64),
+    )
+
+
+def _stablehlo(g: Group, x64: bool) -> str:
+    """A report may be read outside the `jax.enable_x64` block that it was made in."""
+    with jax.enable_x64(x64):
+        return str(g.module())
+
+
+def _refusal(refusal: group.Refusal) -> Refusal:
+    reason = refusal.reason
+    if refusal.cause and (inner := refusal.cause.source):
+        reason = reason.replace(str(inner), sources.where(inner))
+    return Refusal(refusal.primitive, reason, refusal.source)
+
+
+def _declined(groups: Mapping[Group, GroupReport]) -> Iterator[Refusal]:
+    seen: set[JaxprEqn] = set()  # A follower can be in several groups.
+    for g, report in groups.items():
+        if report.declined:
+            for eqn in operations(g.equations):
+                if eqn not in seen:
+                    seen.add(eqn)
+                    yield Refusal(eqn.primitive.name, report.reason, source_of(eqn), g.name)
+
+
+def _bytes_moved(partition: Partition, groups: Mapping[Group, GroupReport]) -> int:
+    """Each call of XLA's is taken to touch its operands and results once, and a `while` to make one trip."""
+    total = 0
+    for step in partition.steps:
+        if isinstance(step, Group):
+            kernels = groups[step].kernels
+            total += sum(k.bytes_moved for k in kernels) if kernels else _bytes(step.inputs, step.outputs)
+        elif bodies := [_bytes_moved(body, groups) for body in partition.bodies.get(step, ())]:
+            total += (
+                max(bodies) if step.primitive.name == "cond" else sum(bodies) * step.params.get("length", 1)
+            )
+        elif step in partition.refused:
+            total += _bytes(step.invars, step.outvars)
+    return total
+
+
+def _bytes(inputs: Any, outputs: Any) -> int:
+    return sum(map(jaxprs.size_in_bytes, {*jaxprs.variables(inputs), *jaxprs.variables(outputs)}))

@@ -1,0 +1,168 @@
+"""What `explain` returns. The views are imported when they are first asked for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from jax.extend.core import JaxprEqn
+
+from cinnjax.frontend import compat, jaxprs
+from cinnjax.frontend.catalogue import Kind
+from cinnjax.frontend.group import Group, Partition, Source
+from cinnjax.frontend.primitives import constant_p
+from cinnjax.report import markup
+from cinnjax.report.advice import advice
+from cinnjax.report.listing import Listing
+
+
+def operations(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """What a report counts: every equation but the constants, with those inside loops."""
+    return (eqn for eqn in jaxprs.walk(eqns) if eqn.primitive is not constant_p)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One loop nest on a CPU, or one launch on a GPU. Each listing is made when it is first read."""
+
+    name: str
+    schedule: str
+    bytes_moved: int
+    _list: Callable[[str], Listing] = field(repr=False)
+
+    @property
+    def unscheduled(self) -> Listing:
+        """The loop IR after fusion, before any loop is split, vectorised or threaded."""
+        return self._list("unscheduled")
+
+    @property
+    def loops(self) -> Listing:
+        """The scheduled loop IR."""
+        return self._list("loops")
+
+    @property
+    def llvm(self) -> Listing:
+        return self._list("llvm")
+
+    @property
+    def assembly(self) -> Listing:
+        """The machine's assembly, or PTX."""
+        return self._list("assembly")
+
+
+@dataclass(frozen=True, eq=False)
+class GroupReport:
+    """A group and its fate. `backend` is `"native"` if our kernels run it. `reason` tells why, or why not.
+
+    A `declined` group is one that the back half passed up or failed on. Its operations count as refusals.
+    """
+
+    name: str
+    kind: Kind
+    backend: Literal["native", "xla"]
+    reason: str
+    declined: bool
+    kernels: tuple[Kernel, ...] = field(repr=False)
+    scratch_bytes: int
+    group: Group = field(repr=False)
+    _stablehlo: Callable[[], str] = field(repr=False)
+
+    @functools.cached_property
+    def primitives(self) -> tuple[str, ...]:
+        return self.group.primitives
+
+    @functools.cached_property
+    def sources(self) -> tuple[Source, ...]:
+        return self.group.sources
+
+    @property
+    def jaxpr(self) -> compat.Jaxpr:
+        return self.group.jaxpr
+
+    @functools.cached_property
+    def stablehlo(self) -> Listing:
+        return Listing(self._stablehlo(), "stablehlo")
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """An operation that stays with XLA. `group` is set if it could be fused, but its group was declined."""
+
+    primitive: str
+    reason: str
+    source: Source | None
+    group: str | None = None
+
+    @property
+    def advice(self) -> str:
+        return advice(self.reason)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """How a function is compiled for some arguments. It prints as text, and a notebook shows it as HTML.
+
+    `operations` counts the primitives, those in a loop's body once. `fused_operations` of them run in our
+    kernels. `bytes_moved` estimates a call's memory traffic, and `least_bytes` is its arguments and results.
+    """
+
+    name: str
+    platform: str
+    hardware: str
+    groups: tuple[GroupReport, ...]
+    refusals: tuple[Refusal, ...]
+    operations: int
+    fused_operations: int
+    bytes_moved: int
+    least_bytes: int
+    notes: tuple[str, ...]
+    partition: Partition
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(kernel for group in self.groups for kernel in group.kernels)
+
+    def to_text(self, full: bool = False) -> str:
+        """With `full`, no list is cut short, and every stage's code follows."""
+        from cinnjax.report import explain_text
+
+        return explain_text.render(self, full)
+
+    def to_html(self, full: bool = False) -> str:
+        """A page that needs no other file. With `full`, no list or listing is cut short."""
+        from cinnjax.report import explain_html
+
+        return markup.page(f"cinnjax: {self.name}", explain_html.render(self, full))
+
+    def to_dot(self, full: bool = False) -> str:
+        """The graph for Graphviz. With `full`, no group is drawn closed, however large the program."""
+        from cinnjax.report import graph
+
+        return graph.dot(self, full)
+
+    def to_svg(self, full: bool = False) -> str:
+        """The picture of `to_dot`. It needs the `notebook` extra."""
+        from cinnjax.report import graph
+
+        return graph.svg(self, full)
+
+    def save(self, path: str | os.PathLike[str], full: bool = False) -> None:
+        """Writes the view that the suffix names: `.html`, `.svg`, `.dot` or `.txt`."""
+        views = {".html": self.to_html, ".svg": self.to_svg, ".dot": self.to_dot, ".txt": self.to_text}
+        if (view := views.get(Path(path).suffix.lower())) is None:
+            raise ValueError(
+                f"the name of the file must end in {', '.join(views)}, and {str(path)!r} does not"
+            )
+        Path(path).write_text(view(full), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+    def _repr_html_(self) -> str:
+        from cinnjax.report import explain_html
+
+        return explain_html.render(self, full=False)
