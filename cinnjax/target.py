@@ -16,3 +16,17 @@ class Cpu:
     l1_bytes: int
     l2_bytes: int
     threads: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """The defaults are an H100's, but for `architecture`: the driver compiles sm_80 PTX for any later card.
+
+    Only the choice of schedule depends on the other fields. `cores` counts streaming multiprocessors.
+    """
+
+    architecture: str = "sm_80"
+    cores: int = 132
+    l2_bytes: int = 50 << 20
+    bytes_per_cycle: int = 1500
+    launch_cycles: int = 3000

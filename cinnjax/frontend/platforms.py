@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from cinnjax.frontend import compat
 from cinnjax.frontend.group import Group
+
+if TYPE_CHECKING:
+    from cinnjax.runtime import gpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,4 +62,43 @@ def _cpu_call(
     return list(rule(ctx.replace(avals_out=[*ctx.avals_out, *scratch]), *args))[: len(ctx.avals_out)]
 
 
-PLATFORMS = {"cpu": Platform(_cpu_unserved, _cpu_compile)}
+def _cuda_unserved() -> str | None:
+    from cinnjax.api import fuse
+    from cinnjax.runtime import gpu, gpu_selftest
+
+    cards, natively = gpu.devices(), functools.partial(fuse, backend="native")
+    failures = (gpu_selftest.failure(card, natively) for card in cards)
+    return gpu.unfit(cards) or next(filter(None, failures), None)
+
+
+def _cuda_compile(group: Group, module: ir.Module) -> compat.Rule:
+    from cinnjax.runtime import gpu
+
+    only_if_faster = group.options.backend == "auto"
+    call = gpu.prepare(module, name=group.name, donated=group.donated, only_if_faster=only_if_faster)
+    return functools.partial(_cuda_call, call)
+
+
+def _cuda_call(call: gpu.Call, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+    """A custom call for each launch. XLA allocates the arrays between them, and orders them by those."""
+    from cinnjax.runtime import gpu
+
+    types = [compat.array_type((size,), jnp.dtype(name)) for name, size in call.arrays]
+    for number, aval in (*enumerate(ctx.avals_in), *zip(call.outputs, ctx.avals_out, strict=True)):
+        types[number] = aval
+    values = dict(enumerate(args))
+    for launch in call.launches:
+        operands, results = launch.operands, launch.results
+        target, attributes = gpu.custom_call(launch)
+        aliases = {operands.index(number): n for n, number in enumerate(results) if number in operands}
+        typed = ctx.replace(avals_in=[types[n] for n in operands], avals_out=[types[n] for n in results])
+        rule = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
+        values.update(zip(results, rule(typed, *[values[n] for n in operands], **attributes), strict=True))
+    # No kernel writes an empty result.
+    return [
+        values[n] if n in values else mlir.ir_constant(np.zeros(types[n].shape, types[n].dtype))
+        for n in call.outputs
+    ]
+
+
+PLATFORMS = {"cpu": Platform(_cpu_unserved, _cpu_compile), "cuda": Platform(_cuda_unserved, _cuda_compile)}
