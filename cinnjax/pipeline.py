@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from jaxlib.mlir import ir
 
 from cinnjax.codegen import cpu as cpu_codegen
+from cinnjax.fusion import profit
 from cinnjax.fusion.lower import lower
 from cinnjax.fusion.memory import allocate
 from cinnjax.fusion.simplify import simplify
@@ -30,8 +31,8 @@ class Compiled:
 def compile_cpu(module: ir.Module, cpu: Cpu, donated: tuple[bool, ...], only_if_faster: bool) -> Compiled:
     """Raises `Declined` to leave the group to XLA."""
     graph = simplify(import_module(module))
+    verdict = profit.verdict(graph, only_if_faster)
     program = allocate(lower(graph, donated, cpu.l2_bytes, tiles_products=True))
-    verdict = "compiled"
     parts = cpu_schedule.schedule(program, cpu)
     emitted = cpu_codegen.emit(replace(program, body=tuple(stmt for part in parts for stmt in part)), cpu)
     kernels = describe(program.body, parts, emitted.tasks)

@@ -86,6 +86,13 @@ class Masked(Statements):
             f"icmp ne i{self.width} {self.pure(f'bitcast {kind} {union} to i{self.width}', level)}, 0", level
         )
 
+    def all(self, masks: Sequence[Mask]) -> str:
+        kind, texts = f"<{self.width} x i1>", [mask_text(mask, self.width) for mask in masks]
+        common = functools.reduce(lambda a, b: self.pure(f"and {kind} {a}, {b}"), texts)
+        return self.pure(
+            f"icmp eq i{self.width} {self.pure(f'bitcast {kind} {common} to i{self.width}')}, -1"
+        )
+
     def loop(self, loop: For) -> None:
         if loop.kind is not Kind.LANES:
             return super().loop(loop)

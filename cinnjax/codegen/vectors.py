@@ -8,8 +8,8 @@ from cinnjax.codegen.statements import Statements
 from cinnjax.codegen.values import Value
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import BOOL, INDEX
-from cinnjax.ir.expr import Expr, Function, axis, convert
-from cinnjax.ir.loops import Fold, For, If
+from cinnjax.ir.expr import Expr, Function, apply, axis, convert
+from cinnjax.ir.loops import Alloc, Fold, For, If, Store
 
 
 class VectorStatements(Accesses):
@@ -67,7 +67,10 @@ class VectorStatements(Accesses):
         )
 
     def fold_one_by_one(self, fold: Fold) -> None:
-        """Lanes may hit the same element, so their items are set down and then folded by a scalar loop."""
+        """Lanes may hit the same element, so their items are set down and then folded by a scalar loop.
+
+        The element stays in a register while items repeat it, as those of sorted segments do.
+        """
         active, (total,) = self.actives[-1], fold.accumulators
         lane = axis(len(active.masks) * self.width, "lane")
 
@@ -78,15 +81,25 @@ class VectorStatements(Accesses):
                 v.store(v.step(self.pointer(buffer), n * self.width), text, self.width)
             return buffer[lane]
 
-        offset = convert(set_down(self.value(total.args[0])), INDEX)
-        one = Fold((total.attr[offset],), tuple(set_down(self.value(x)) for x in fold.values), fold.combiner)
+        places, values = (
+            set_down(self.value(total.args[0])),
+            tuple(set_down(self.value(x)) for x in fold.values),
+        )
         wanted = set_down(
             Value(BOOL, [mask_text(mask, self.width) for mask in active.masks], self.level, self.width)
         )
+        place, held = Buffer(places.dtype, 1)[0], Buffer(total.dtype, 1)[0]
+        element = total.attr[convert(place, INDEX)]
+        move = Store(element, held), Store(place, places), Store(held, element)
+        step = If(apply("ne", places, place), move), Fold((held,), values, fold.combiner)
+        plain = Fold((total.attr[convert(places, INDEX)],), values, fold.combiner)
+        start = Alloc(place.attr), Alloc(held.attr), Store(place, places.attr[0]), Store(held, element)
         lanes, self.lanes = self.lanes, None
+        is_full = Expr("value", BOOL, (), None, 0, 0)
+        self.bind(is_full, Value(BOOL, [self.all(active.masks)], self.level))
+        varied = apply("ne", places.attr[0], places.attr[min(lane.high, 2)])
         with self.scope((), is_floor=True) as lines:
-            self.loop(
-                For(lane, (one if all(mask == self.width for mask in active.masks) else If(wanted, (one,)),))
-            )
+            careful = (*start, For(lane, (If(wanted, step),)), Store(element, held))
+            self.run([If(is_full & varied, (For(lane, (plain,)),), careful)])
         self.scopes[-1].lines += lines
         self.lanes = lanes

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from cinnjax.fusion.stage import Stage
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr
-from cinnjax.ir.index import step
+from cinnjax.ir.index import step, terms
 from cinnjax.ir.loops import Kind
 
 # Memory is taken to move in runs of this many bytes. It is several cache lines, as prefetchers fetch ahead.
@@ -34,7 +34,9 @@ def _moved(buffer: Buffer, offset: Expr, axes: Collection[Expr]) -> float:
             run += stride * (extent - 1)
         else:
             runs *= extent
-    return min(runs * max(run, _RUN), max(buffer.bytes, _RUN))
+    moving = [(atom, w) for atom, w in terms(offset)[0].items() if not atom.axes.isdisjoint(axes)]
+    reach = 1 + sum(abs(w) * (atom.high - atom.low) for atom, w in moving)
+    return min(runs * max(run, _RUN), max(reach * buffer.dtype.bytes, _RUN))
 
 
 def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> list[Expr]:

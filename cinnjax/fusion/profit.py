@@ -1,0 +1,43 @@
+"""The cost model's last word under `backend="auto"`. It sees trip counts, which the front half does not.
+
+XLA compiles a small loop whole, and any custom call inside one stops that. A fused function may sit in a
+caller's loop that we cannot see, so it must have enough work to win back microseconds on every call.
+"""
+
+from __future__ import annotations
+
+from cinnjax.errors import Declined
+from cinnjax.ir.costs import LIKELY_TRIPS, weight
+from cinnjax.ir.expr import walk
+from cinnjax.ir.graph import Branch, Compute, Graph, Loop, Scope, expressions
+from cinnjax.ir.products import volume
+
+# In instructions on single elements, as XLA would run them.
+LEAST_WORK = 16_384
+
+# A loop that ends on its data gets the benefit of the doubt: it counts for this many trips.
+_OPEN_ENDED = 256
+
+
+def verdict(graph: Graph, only_if_faster: bool) -> str:
+    """What a gain is expected from. Raises `Declined` if there is none and one is required."""
+    doubt: dict[Scope | None, float] = {None: 1, graph.scope: 1}
+    for node in reversed(graph.nodes):
+        if isinstance(node, Loop):
+            doubt[node.inner] = doubt[node.scope] * (
+                1 if node.control.op == "axis" else _OPEN_ENDED / LIKELY_TRIPS
+            )
+        elif isinstance(node, Branch):
+            doubt.update(dict.fromkeys(node.arms, doubt[node.scope]))
+    work = 0.0
+    for node in graph.nodes:
+        if not isinstance(node, Loop | Branch):
+            items = node.results[0].size if isinstance(node, Compute) else volume(node.axes)
+            work += (
+                doubt[node.scope] * node.scope.trips * items * (1 + sum(map(weight, walk(expressions(node)))))
+            )
+    if only_if_faster and work < LEAST_WORK:
+        raise Declined(f"no gain expected: about {work:,.0f} instructions are too few to pay for a call")
+    return (
+        f"about {float(f'{work:.2g}'):,.0f} instructions on single elements, to be run in vectors and fused"
+    )
