@@ -129,3 +129,19 @@ def coalesce(
     names = {buffer: find(buffer) for buffer in parents}
     needed = [s for s in stages if not (pair := as_copy(s)) or find(pair[0]) is not find(pair[1])]
     return renamed(needed, names), names
+
+
+def into_outputs(
+    stages: Sequence[Stage], outputs: Collection[Buffer], reusable: Sequence[tuple[Buffer, Buffer]]
+) -> tuple[list[Stage], dict[Buffer, Buffer]]:
+    """`coalesce` for a whole group. An input is written only if it ends as an output.
+
+    XLA learns of a write only through that alias. Without one, the input may still be the caller's array.
+    """
+    while True:
+        result, names = coalesce(stages, list(dict(reusable)), outputs, reusable)
+        written = {buffer for stage in result for buffer in stage.writes}
+        stray = (written & dict(reusable).keys()) - {names.get(output) for output in outputs}
+        if not stray:
+            return result, names
+        reusable = [pair for pair in reusable if pair[0] not in stray]

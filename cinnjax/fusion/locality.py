@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection, Sequence
 
 from cinnjax.fusion.stage import Stage
-from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.expr import Expr
-from cinnjax.ir.index import step, terms
+from cinnjax.ir.index import linear, step, terms
 from cinnjax.ir.loops import Kind
 
 # Memory is taken to move in runs of this many bytes. It is several cache lines, as prefetchers fetch ahead.
@@ -34,9 +34,7 @@ def _moved(buffer: Buffer, offset: Expr, axes: Collection[Expr]) -> float:
             run += stride * (extent - 1)
         else:
             runs *= extent
-    moving = [(atom, w) for atom, w in terms(offset)[0].items() if not atom.axes.isdisjoint(axes)]
-    reach = 1 + sum(abs(w) * (atom.high - atom.low) for atom, w in moving)
-    return min(runs * max(run, _RUN), max(reach * buffer.dtype.bytes, _RUN))
+    return min(runs * max(run, _RUN), max(buffer.bytes, _RUN))
 
 
 def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> list[Expr]:
@@ -52,12 +50,14 @@ def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> lis
         if not axes.isdisjoint(offsets[0].axes)
     ]
     accesses.sort(key=lambda access: -footprint(*access, axes))
-    least = sum(_moved(*access, axes) for access in accesses)
+    # Where an index from an array points is unknown, and so no reason for any order.
+    known = [(b, linear({a: w for a, w in terms(o)[0].items() if not loads([a])})) for b, o in accesses]
+    least = sum(_moved(*access, axes) for access in known)
 
     def traffic(axis: Expr) -> float:
         if least <= cache_bytes / 8:
             return least
-        each = sum(_moved(*access, axes - {axis}) for access in accesses)
+        each = sum(_moved(*access, axes - {axis}) for access in known)
         return least if each <= cache_bytes / 8 else each * axis.extent
 
     traffics = {axis: traffic(axis) for axis in legal}

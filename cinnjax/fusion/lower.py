@@ -60,7 +60,7 @@ def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int, tiles_produ
         for x in reusable
         if reusable[x] == shape and x.dtype is output.dtype and x.size
     ]
-    stages, names = copies.coalesce(copies.postpone(stages), list(reusable), outputs, pairs)
+    stages, names = copies.into_outputs(copies.postpone(stages), outputs, pairs)
     body = nest_stages(lowering.aligned([stages])[0], cache_bytes)
     return Program(graph.inputs, tuple(names.get(output, output) for output in outputs), body)
 

@@ -15,6 +15,7 @@ from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.graph import only_axes
 from cinnjax.ir.index import ZERO, digit, linear, ravel, terms, weighted_sum
 from cinnjax.ir.loops import Alloc, Body, Fold, For, Kind, Stmt, Store, allocated, bottom_up, nest, statements
+from cinnjax.schedule.reshape import coalesce
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +88,9 @@ def privatise(body: Body, folds: Sequence[Shared], copy: Expr = ZERO) -> Privati
             merging = (For(index, merging, Kind.PARALLEL if apart else Kind.ORDERED),)
         merge += merging
     new = bottom_up(body, lambda stmt: [replaced.get(stmt, stmt)]) if folds else body
-    return Privatised(tuple(allocs), tuple(start), new, tuple(merge))
+    return Privatised(
+        tuple(allocs), bottom_up(tuple(start), coalesce), new, bottom_up(tuple(merge), coalesce)
+    )
 
 
 def _moved(offset: Expr, atoms: Sequence[Expr], indices: Sequence[Expr]) -> Expr:

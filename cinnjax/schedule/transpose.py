@@ -130,7 +130,7 @@ def through_tiles(body: Body, lanes: Uniformity, longest: int, done: frozenset[B
     for run in found:
         tile, k = Buffer(run.buffer.dtype, run.length, "tile"), axis(run.length, "k")
         before.append(Alloc(tile))
-        if run.buffer in whole.reads or not _fills(body, run):
+        if (run.buffer in whole.reads and not _is_set_first(body, run)) or not _fills(body, run):
             before.append(For(k, (Store(tile[k], run.buffer[run.start + k]),), Kind.TRANSPOSE))
         if run.buffer in whole.writes:
             after.append(For(k, (Store(run.buffer[run.start + k], tile[k]),), Kind.TRANSPOSE))
@@ -154,6 +154,14 @@ def _in_loop(loop: For, lanes: Uniformity, longest: int, done: frozenset[Buffer]
     main = through_tiles((For(within, at(loop, block * size + within), loop.kind),), lanes, longest, done)
     rest = through_tiles(piece(loop, count * size, loop.axis.extent), lanes, longest, done)
     return (For(block, main, Kind.SERIAL), *rest)
+
+
+def _is_set_first(body: Body, run: Run) -> bool:
+    """Whether each element is stored before it is read, as a sum is."""
+    first = next(stmt for stmt in body if run.buffer in stmt.accesses)
+    if isinstance(first, For) and not first.span:
+        return len(run.offsets) == 1 and _is_set_first(first.body, run)
+    return isinstance(first, Store) and run.buffer not in first.reads and len(run.offsets) == 1
 
 
 def _fills(body: Body, run: Run) -> bool:
