@@ -8,6 +8,7 @@ from jaxlib.mlir import ir
 
 from cinnjax.codegen import cpu as cpu_codegen
 from cinnjax.fusion import profit
+from cinnjax.fusion.breadth import broaden
 from cinnjax.fusion.lower import lower
 from cinnjax.fusion.memory import allocate
 from cinnjax.fusion.simplify import simplify
@@ -32,7 +33,7 @@ def compile_cpu(module: ir.Module, cpu: Cpu, donated: tuple[bool, ...], only_if_
     """Raises `Declined` to leave the group to XLA."""
     graph = simplify(import_module(module))
     verdict = profit.verdict(graph, only_if_faster)
-    program = allocate(lower(graph, donated, cpu.l2_bytes, tiles_products=True))
+    program = allocate(broaden(lower(graph, donated, cpu.l2_bytes, tiles_products=True)))
     parts = cpu_schedule.schedule(program, cpu)
     emitted = cpu_codegen.emit(replace(program, body=tuple(stmt for part in parts for stmt in part)), cpu)
     kernels = describe(program.body, parts, emitted.tasks)

@@ -1,7 +1,8 @@
 """A scheduled program as an LLVM module for the CPU runtime.
 
 The module defines `@run(buffers, pool)`, where `buffers` points to the inputs, outputs and scratch. Each loop
-over chunks is a function of its own, which `@cinnjax_parallel` calls from several threads.
+over chunks is a *task*, which `@cinnjax_parallel` calls from several threads. A task gets all that it needs in
+an environment, so kernels that differ only in their arrays have the same text, and compile once.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from cinnjax.codegen.values import Value
 from cinnjax.codegen.vectors import VectorStatements
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import I64
-from cinnjax.ir.loops import For, Kind, Program, Stmt, allocated, statements
+from cinnjax.ir.expr import Expr
+from cinnjax.ir.loops import For, Kind, Program, Stmt, statements
 from cinnjax.target import Cpu
 
 # A kernel may run on a caller's small stack. Buffers that might become registers always go there, and others
@@ -33,58 +35,37 @@ class Emitted:
 
 
 def emit(program: Program, cpu: Cpu) -> Emitted:
-    module, tasks = Module(), dict[Stmt, str]()
+    module = Module()
     module.definitions.append("declare void @cinnjax_parallel(ptr, ptr, ptr, i64, i64)")
-    writer = _Function(module, [*program.inputs, *program.outputs], cpu.threads, tasks)
-    threaded = [s for s in statements(program.body) if isinstance(s, For) and s.kind is Kind.CHUNKS]
-    writer.shared = {buffer for loop in threaded for buffer in loop.accesses.keys() - allocated(loop.body)}
+    writer = _Main(module, [*program.inputs, *program.outputs], cpu.threads)
     writer.run(program.body)
     writer.define("void @run(ptr %buffers, ptr %pool)")
-    return Emitted("\n\n".join(module.definitions) + "\n", writer.arena.size, tasks)
+    return Emitted("\n\n".join(module.definitions) + "\n", writer.arena.size, writer.tasks)
 
 
 class _Function(VectorStatements):
-    """`offsets` are places in scratch memory that all threads see. A task's own arena starts at `own`."""
-
-    def __init__(
-        self, module: Module, arguments: Sequence[Buffer], threads: int, tasks: dict[Stmt, str]
-    ) -> None:
+    def __init__(self, module: Module) -> None:
         super().__init__(module)
-        self.arguments, self.threads, self.tasks = arguments, threads, tasks
-        self.positions = {buffer: n for n, buffer in enumerate(arguments)}
         self.arena, self.stack_bytes = Arena(), 0
-        self.shared: set[Buffer] = set()
-        self.offsets: dict[Buffer, int] = {}
-        self.own = "0"
 
-    def argument(self, position: int) -> str:
+    def field(self, kind: str, record: str, position: int) -> str:
         return self.pure(
-            f"load ptr, ptr {self.pure(f'getelementptr ptr, ptr %buffers, i64 {position}', 0)}", 0
+            f"load {kind}, ptr {self.pure(f'getelementptr i64, ptr {record}, i64 {position}', 0)}", 0
         )
 
-    def scratch(self, *offsets: int | str) -> str:
-        pointer = self.argument(len(self.arguments))
-        for offset in offsets:
-            pointer = self.pure(f"getelementptr i8, ptr {pointer}, i64 {offset}", 0)
-        return pointer
+    def scratch(self) -> str:
+        """Where this function's arena starts."""
+        raise NotImplementedError
 
-    def pointer(self, buffer: Buffer) -> str:
-        if buffer in self.pointers or buffer.data is not None:
-            return super().pointer(buffer)
-        return (
-            self.argument(self.positions[buffer])
-            if buffer in self.positions
-            else self.scratch(self.offsets[buffer])
-        )
+    def take(self, owner: object, size: int) -> str:
+        return self.pure(f"getelementptr i8, ptr {self.scratch()}, i64 {self.arena.take(owner, size)}", 0)
 
     def reserve(self, buffer: Buffer, size: int) -> None:
-        fits = size <= _STACK_BUFFER and self.stack_bytes + size <= _STACK_TOTAL
-        if buffer not in self.shared and (size <= _REGISTER_BYTES or fits):
+        if size <= _REGISTER_BYTES or size <= min(_STACK_BUFFER, _STACK_TOTAL - self.stack_bytes):
             self.stack_bytes += size * (size > _REGISTER_BYTES)
             super().reserve(buffer, size)
         else:
-            self.offsets[buffer] = self.arena.take(buffer, size)
-            self.pointers[buffer] = self.scratch(self.own, self.offsets[buffer])
+            self.pointers[buffer] = self.take(buffer, size)
 
     def run(self, body: Iterable[Stmt]) -> None:
         body = tuple(body)
@@ -94,43 +75,70 @@ class _Function(VectorStatements):
             for buffer in finished.get(n, ()):
                 self.arena.release(buffer)
 
+
+class _Task(_Function):
+    """The environment holds the first worker's scratch, the size of each one's, `axes`, and then `outside`."""
+
+    def __init__(self, module: Module, loop: For, axes: Sequence[Expr]) -> None:
+        super().__init__(module)
+        self.outside: dict[Buffer, int] = {}
+        self.first_buffer = 2 + len(axes)
+        self.bind(loop.axis, Value(I64, ["%chunk"], 0))
+        for n, axis in enumerate(axes):
+            self.bind(axis, Value(I64, [self.field("i64", "%environment", 2 + n)], 0))
+        self.run(loop.body)
+
+    def scratch(self) -> str:
+        offset = self.pure(f"mul i64 {self.field('i64', '%environment', 1)}, %worker", 0)
+        return self.pure(f"getelementptr i8, ptr {self.field('ptr', '%environment', 0)}, i64 {offset}", 0)
+
+    def pointer(self, buffer: Buffer) -> str:
+        if buffer in self.pointers or buffer.data is not None:
+            return super().pointer(buffer)
+        return self.field(
+            "ptr", "%environment", self.outside.setdefault(buffer, self.first_buffer + len(self.outside))
+        )
+
+
+class _Main(_Function):
+    def __init__(self, module: Module, arguments: Sequence[Buffer], threads: int) -> None:
+        super().__init__(module)
+        self.positions = {buffer: n for n, buffer in enumerate(arguments)}
+        self.count, self.threads = len(arguments), threads
+        self.tasks: dict[Stmt, str] = {}
+
+    def scratch(self) -> str:
+        return self.field("ptr", "%buffers", self.count)
+
+    def pointer(self, buffer: Buffer) -> str:
+        return (
+            self.field("ptr", "%buffers", self.positions[buffer])
+            if buffer in self.positions
+            else super().pointer(buffer)
+        )
+
     def loop(self, loop: For) -> None:
         if loop.kind is not Kind.CHUNKS:
             return super().loop(loop)
         inner = list(statements(loop.body))
         bound = {loop.axis, *[stmt.axis for stmt in inner if isinstance(stmt, For)]}
-        free = list(
-            {axis: None for stmt in inner for operand in stmt.operands for axis in operand.axes - bound}
-        )
+        axes = list({axis: None for stmt in inner for x in stmt.operands for axis in x.axes - bound})
+        task = _Task(self.module, loop, axes)
+        text = (*task.entry, *task.scopes[0].lines)
+        if text not in self.module.names:
+            name = self.module.names[text] = f"task{len(self.tasks)}"
+            task.define(f"internal void @{name}(ptr %environment, i64 %chunk, i64 %worker)")
+        name = self.tasks[loop] = self.module.names[text]
 
-        task = _Function(self.module, self.arguments, self.threads, self.tasks)
-        task.offsets = dict(self.offsets)
-        task.do("%buffers = load ptr, ptr %environment")
-        start, each, *values = (
-            task.get(f"load i64, ptr {task.get(f'getelementptr i64, ptr %environment, i64 {n + 1}')}")
-            for n in range(2 + len(free))
-        )
-        task.own = task.get(f"add i64 {start}, {task.get(f'mul i64 {each}, %worker')}")
-        for axis, text in zip([loop.axis, *free], ["%chunk", *values], strict=True):
-            task.bind(axis, Value(I64, [text], 0))
-        task.run(loop.body)
-        name = self.tasks[loop] = f"task{len(self.tasks)}"
-        task.define(f"internal void @{name}(ptr %environment, i64 %chunk, i64 %worker)")
-
-        workers, environment = min(self.threads, loop.trips), self.slot(f"[{3 + len(free)} x i64]")
-        fields = [
-            self.arena.take(loop, workers * task.arena.size),
-            task.arena.size,
-            *[self.value(a).text for a in free],
-        ]
+        workers, own = min(self.threads, loop.trips), task.arena.size
+        fields = [f"ptr {self.take(loop, workers * own) if own else 'null'}", f"i64 {own}"]
+        fields += [f"i64 {self.value(axis).text}" for axis in axes]
+        fields += [f"ptr {self.pointer(buffer)}" for buffer in task.outside]
         self.arena.release(loop)
-        self.do(f"store ptr %buffers, ptr {environment}")
+        environment = self.slot(f"[{len(fields)} x i64]")
         for n, field in enumerate(fields):
-            self.do(
-                f"store i64 {field}, ptr {self.get(f'getelementptr i64, ptr {environment}, i64 {n + 1}')}"
-            )
-        self.do(
-            f"call void @cinnjax_parallel(ptr %pool, ptr @{name}, ptr {environment}, i64 {loop.trips}, i64 {workers})"
-        )
+            self.do(f"store {field}, ptr {self.get(f'getelementptr i64, ptr {environment}, i64 {n}')}")
+        operands = f"ptr %pool, ptr @{name}, ptr {environment}, i64 {loop.trips}, i64 {workers}"
+        self.do(f"call void @cinnjax_parallel({operands})")
         for buffer in loop.writes:
             self.forget(buffer)

@@ -14,8 +14,9 @@ from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.loops import If, Kind
 
-# Work that is the same for all items is repeated for each tile. It may be this many times one item's own.
-_MOST_REPEATED = 8
+# Work that is the same for all items is repeated for each tile. It may be this many times one item's own if
+# there are enough items for a vector, and otherwise only that share of it.
+_MOST_REPEATED = _MANY_ITEMS = 8
 
 _Choice = dict[Stage, Expr]
 
@@ -78,7 +79,8 @@ class _Search:
                         choice = self.spread(choice, stage, other) or choice
             rest = [stage for stage in self.stages if stage not in choice]
             own = sum(stage.work for stage in choice) / seed.extent
-            if sum(stage.work for stage in rest) <= _MOST_REPEATED * own and all(map(self.can_repeat, rest)):
+            allowed = own * (_MOST_REPEATED if seed.extent >= _MANY_ITEMS else 1 / _MOST_REPEATED)
+            if sum(stage.work for stage in rest) <= allowed and all(map(self.can_repeat, rest)):
                 return choice
         return None
 

@@ -11,7 +11,7 @@ from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.folding import TRUE
 from cinnjax.ir.index import digit
-from cinnjax.ir.loops import Body, For, If, Kind, rewritten, statements
+from cinnjax.ir.loops import Body, For, If, Kind, Stmt, rewritten, statements
 from cinnjax.ir.rewrite import Rewrite, substitute
 
 
@@ -53,7 +53,7 @@ class Stage:
     @cached_property
     def work(self) -> int:
         """Roughly how many statements it runs."""
-        return math.prod(axis.extent for axis in self.axes) * _count(self.body)
+        return math.prod(axis.extent for axis in self.axes) * steps(self.body)
 
     def digit(self, buffer: Buffer, axis: Expr) -> int | None:
         """The stride of the slices of `buffer` that values of `axis` have to themselves, if they do."""
@@ -72,11 +72,11 @@ class Stage:
         return replace(self.rewritten(substitute({old: value})), axes=axes, blocks=blocks)
 
 
-def _count(body: Body) -> int:
+def steps(body: Sequence[Stmt]) -> int:
     total = 0
     for stmt in body:
         total += (
-            sum(map(_count, stmt.bodies)) * (stmt.trips if isinstance(stmt, For) else 1) if stmt.bodies else 1
+            sum(map(steps, stmt.bodies)) * (stmt.trips if isinstance(stmt, For) else 1) if stmt.bodies else 1
         )
     return total
 

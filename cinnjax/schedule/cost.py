@@ -176,6 +176,13 @@ def size(body: Iterable[Stmt]) -> int:
     return total
 
 
+def gathers(loop: For, lanes: Uniformity) -> int:
+    """How many loads take the lanes one by one."""
+    return sum(
+        lanes.address(offset).scattered is not None for offsets in loop.reads.values() for offset in offsets
+    )
+
+
 def traffic(stmt: Stmt) -> int:
     """The bytes that a statement reads and writes in buffers that outlive it, counting each element once."""
     local = allocated([stmt])

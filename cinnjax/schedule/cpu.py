@@ -24,7 +24,7 @@ from cinnjax.ir.loops import (
 from cinnjax.ir.rewrite import substitute
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.schedule import products, reshape
-from cinnjax.schedule.cost import Planner, size, traffic
+from cinnjax.schedule.cost import Planner, gathers, size, traffic
 from cinnjax.schedule.lanes import Tail, Tiling, can_overlap, in_lanes, waste
 from cinnjax.schedule.privatise import privatise, shared_folds
 from cinnjax.schedule.transpose import runs, through_tiles
@@ -116,9 +116,9 @@ class _Scheduler:
         width, trips = self.planner.plan(loop).width, loop.trips
         if width == 1:
             return None
-        code = size(loop.body)
         carries = any(isinstance(s, Fold | For | While) for s in statements(loop.body))
         lanes = Uniformity(loop.axis, loop.body)
+        code = size(loop.body) + 3 * width * gathers(loop, lanes)
         private = sum(buffer.bytes for buffer in lanes.varying)
         tiles = sum(run.bytes for run in runs(loop.body, lanes) if run.is_reused or run.length <= 4 * width)
         private += sum(4 * found.size for found in shared_folds(loop) if not found.scatters)
