@@ -21,7 +21,7 @@ from cinnjax.schedule.transpose import SHUFFLED_STRIDE, runs
 _GATHER, _SCATTER, _ONE_BY_ONE = 1.5, 2.5, 5
 
 # In instructions: each vector that goes through a tile, and going in and out of vectors at all.
-_TRANSPOSE, _ENTRY = 7, 3
+_TRANSPOSE, _ENTRY = 7, 10
 
 # A multiply-add in a register tile, with its share of the loads.
 _PRODUCT_STEP = 1.5

@@ -13,7 +13,7 @@ from cinnjax.schedule.cost import size
 _MOST_TRIPS, _FEW_TRIPS = 16, 4
 
 # The instructions that a loop may grow to, and the most elements that could stay in registers.
-_FOR_UPKEEP, _FOR_REGISTERS, _FOR_FEW_TRIPS = 64, 200, 640
+_FOR_UPKEEP, _FOR_REGISTERS, _FOR_FEW_TRIPS = 64, 400, 640
 _FEW_ELEMENTS = 64
 
 
