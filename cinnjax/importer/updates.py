@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from jaxlib.mlir.dialects import stablehlo
@@ -103,28 +104,19 @@ def _scatter(b: Builder, op: Op, *operands: Tensor) -> Tensor:
 def _select(b: Builder, op: Op, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     """A choice between an array and its update is a guarded update, which can be done in place.
 
-    `vmap` makes such a choice of every carry of a `while` and of every result of a `cond`.
+    `vmap` makes such a choice of every carry of a `while` and of every result of a `cond`. An update of more
+    than half the array is left alone: if it has other users, it would be done twice.
     """
     for changed, same, wanted in ((yes, no, True), (no, yes, False)):
         node = changed.node
-        if isinstance(node, Update) and node.base is same.buffer:
-            chosen = condition.scalar if condition.size == 1 else condition.flat(node.offset)
-            if (
-                isinstance(condition.node, Compute)
-                and condition.node.body.op == "load"
-                and condition.size > 1
-            ):
-                chosen = substitute({position(condition.size): node.offset})(condition.node.body)
-            guard = node.guard & (chosen if wanted else ~chosen)
-            return update(
-                b,
-                node.base,
-                op.shape,
-                node.axes,
-                node.offset,
-                node.value,
-                node.clashing,
-                guard,
-                node.combiner,
-            )
+        if not isinstance(node, Update) or node.base is not same.buffer:
+            continue
+        if 2 * math.prod(axis.extent for axis in node.axes) > changed.size:
+            continue
+        chosen = condition.scalar if condition.size == 1 else condition.flat(node.offset)
+        if isinstance(condition.node, Compute) and condition.node.body.op == "load" and condition.size > 1:
+            chosen = substitute({position(condition.size): node.offset})(condition.node.body)
+        guard = node.guard & (chosen if wanted else ~chosen)
+        fields = node.axes, node.offset, node.value, node.clashing, guard, node.combiner
+        return update(b, node.base, op.shape, *fields)
     return b.map(select, condition, yes, no)

@@ -9,7 +9,6 @@ import ctypes
 import functools
 import json
 import logging
-import re
 import threading
 import time
 from dataclasses import dataclass
@@ -18,19 +17,18 @@ import jax
 from jaxlib.mlir import ir
 
 from cinnjax.errors import Declined
-from cinnjax.runtime import cache, handler, linker
+from cinnjax.runtime import cache, handler, linker, names
 from cinnjax.runtime.machine import host, unserved
 from cinnjax.target import Cpu
 
 __all__ = ["Call", "host", "prepare", "unserved"]
 
-# How much of the group's name and of its key a target shows, in profiles and in XLA's dumps.
-_NAME_LENGTH, _KEY_LENGTH = 48, 24
+# How much of its key a target shows, in profiles and in XLA's dumps.
+_KEY_LENGTH = 24
 
 # Just under the largest block that glibc's allocator learns from.
 _LESSON_BYTES = (32 << 20) - (64 << 10)
 
-_MODULE_NAME = re.compile(r"^module @[\w.]+ ", re.MULTILINE)
 _log = logging.getLogger("cinnjax")
 
 
@@ -66,9 +64,7 @@ _loaded: dict[str, _Loaded] = {}
 def prepare(module: ir.Module, *, name: str, donated: tuple[bool, ...], only_if_faster: bool) -> Call:
     """Compiles `module`, or finds it compiled, and registers it with XLA. Raises `Declined` to pass it up."""
     cpu = host()
-    # Without the module's name, equal groups of different functions share their code.
-    text = _MODULE_NAME.sub("module ", str(module.operation.get_asm(enable_debug_info=False)), count=1)
-    key = cache.key(text, donated, only_if_faster, cpu)
+    key = cache.key(names.source(module), donated, only_if_faster, cpu)
     with _lock:
         if key in _loaded:
             _log.debug("%s: found in memory", name)
@@ -85,8 +81,7 @@ def prepare(module: ir.Module, *, name: str, donated: tuple[bool, ...], only_if_
         loaded = _loaded[key]
         if loaded.address is None:
             raise Declined(loaded.verdict)
-        readable = "_".join(re.findall("[A-Za-z0-9]+", name))[:_NAME_LENGTH] or "group"
-        target = f"cinnjax_{readable}_{key[:_KEY_LENGTH]}"
+        target = f"cinnjax_{names.readable(name)}_{key[:_KEY_LENGTH]}"
         capsule = jax.ffi.pycapsule(ctypes.c_void_p(loaded.address))
         jax.ffi.register_ffi_target(target, capsule, platform="cpu")
     return Call(target, loaded.scratch_bytes, loaded.aliases, loaded.verdict)
