@@ -58,7 +58,8 @@ def main(arguments=None):
 
     def progress():
         print(
-            f"# {tally['programs']} programs in {time.perf_counter() - start:.0f} s: {tally['failed']} failed; "
+            f"# {tally['programs']} programs in {time.perf_counter() - start:.0f} s: "
+            f"{tally['failed']} failed; "
             f"{tally['all']} ran wholly on our kernels, {tally['some']} partly, {tally['none']} not at all; "
             + ", ".join(f"{tally[word]} with {word}" for word in sorted(tally.keys() - _COUNTS)),
             flush=True,

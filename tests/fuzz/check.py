@@ -57,7 +57,7 @@ def check(program, inputs, *, backend, x64, vector_bits, threads, guard, l2_byte
         try:
             with np.errstate(all="ignore"):
                 assert_equal(results, evaluate(jitted.trace(*inputs).jaxpr, *inputs))
-        except AssertionError:
+        except Exception:
             # Un-jitted JAX has the last word. XLA's fusions have faults of their own.
             assert_equal(results, program(*map(jnp.asarray, inputs)))
     if "custom_call @cinnjax" not in lowered.as_text():

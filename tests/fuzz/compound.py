@@ -1,4 +1,4 @@
-"""Operations that the schedules treat specially: matrix products, stencils, counted indices and wide windows."""
+"""Operations with schedules of their own: matrix products, stencils, counted indices and wide windows."""
 
 import math
 

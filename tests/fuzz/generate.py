@@ -162,7 +162,8 @@ def sweep(s, x):
     last = inner.within(inner.fit(last, item.shape, item.dtype), _CARRY_BOUND)
     updated = f"{carry}.at[{before}{near()}].{s.choose('set', 'set', 'max')}({last})"
     if s.chance(25):
-        updated = f"lax.cond({s.choose(trip, inner.fit(last, (), 'int32'))} % 3 > 0, lambda: {updated}, lambda: {carry})"
+        which = s.choose(trip, inner.fit(last, (), "int32"))
+        updated = f"lax.cond({which} % 3 > 0, lambda: {updated}, lambda: {carry})"
     name, definition = _define(s, [trip, carry], inner, updated)
     result = s.name()
     stop = f"{s.operand((), 'int32')} % {trips + 1}" if s.chance(30) else f"np.int32({trips})"

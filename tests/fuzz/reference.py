@@ -4,13 +4,17 @@ A primitive with no rule here runs on JAX. A result that differs from this one i
 in a rule costs time, and never raises a false alarm.
 """
 
-import jax
+import functools
+
 import numpy as np
 from jax.extend.core import Literal
 from jax.lax import GatherScatterMode
 
 from cinnjax.frontend import compat
 from tests.fuzz.program import kind_of
+
+# A longer one is quicker to compile.
+_LONGEST_SCAN = 600
 
 
 def evaluate(jaxpr, *args):
@@ -32,8 +36,7 @@ def evaluate(jaxpr, *args):
             results = eqn.primitive.bind(*read(eqn.invars), **eqn.params)
             results = results if eqn.primitive.multiple_results else [results]
         for var, result in zip(eqn.outvars, results, strict=True):
-            is_key = jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.prng_key)
-            values[var] = result if is_key else _typed(result, var.aval)
+            values[var] = _typed(result, compat.physical(var.aval))
     return read(inner.outvars)
 
 
@@ -67,11 +70,10 @@ def _divide(eqn, x, y):
     return x / y if kind_of(x.dtype) == "f" else np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
 
 
-def _pad(eqn, x, fill):
-    result, sources, targets = np.full(_shape(eqn), fill), [], []
-    for (low, _, gap), extent, padded in zip(
-        eqn.params["padding_config"], x.shape, result.shape, strict=True
-    ):
+def _padded(x, fill, config):
+    shape = [max(0, n + sum(c[:2]) + max(n - 1, 0) * c[2]) for n, c in zip(x.shape, config, strict=True)]
+    result, sources, targets = np.full(shape, fill, x.dtype), [], []
+    for (low, _, gap), extent, padded in zip(config, x.shape, shape, strict=True):
         places = low + np.arange(extent) * (gap + 1)
         sources.append(np.flatnonzero((places >= 0) & (places < padded)))
         targets.append(places[sources[-1]])
@@ -144,7 +146,79 @@ def _cumulative(ufunc):
     return rule
 
 
+def _shift(shift, signed):
+    def rule(eqn, x, count):
+        bits = 8 * x.dtype.itemsize
+        x, count = x.astype(f"{'int' if signed else 'uint'}{bits}"), count.astype(f"uint{bits}")
+        shifted = shift(x, np.minimum(count, bits - 1).astype(x.dtype))
+        return shifted if signed else np.where(count < bits, shifted, 0)
+
+    return rule
+
+
+def _taps(x, fill, eqn, sizes, padding, spreads, dilations):
+    """For each position in a window over the last axes of `x`: that position, and what it sees."""
+    counts, strides = _shape(eqn), eqn.params["window_strides"]
+    if "dimension_numbers" in eqn.params:
+        counts = [counts[d] for d in eqn.params["dimension_numbers"].out_spec[2:]]
+    config = [(0, 0, 0)] * (x.ndim - len(sizes)) + [
+        (*p, s - 1) for p, s in zip(padding, spreads, strict=True)
+    ]
+    x = _padded(x, fill, config)
+    for tap in np.ndindex(*sizes):
+        steps = zip(tap, dilations, counts, strides, strict=True)
+        yield tap, x[(..., *(slice(t * d, t * d + n * s, s) for t, d, n, s in steps))]
+
+
+def _pool(ufunc, fill):
+    def rule(eqn, x):
+        window = (eqn.params[k] for k in ("window_dimensions", "padding", "base_dilation", "window_dilation"))
+        return functools.reduce(ufunc, (seen for _, seen in _taps(_wide(x), fill, eqn, *window)))
+
+    return rule
+
+
+def _sort(eqn, *arrays):
+    order = np.lexsort([_wide(x) for x in arrays[: eqn.params["num_keys"]][::-1]], eqn.params["dimension"])
+    return [np.take_along_axis(x, order, eqn.params["dimension"]) for x in arrays]
+
+
+def _convolve(eqn, x, kernel):
+    numbers, groups = eqn.params["dimension_numbers"], eqn.params["feature_group_count"]
+    if eqn.params["batch_group_count"] > 1 or not x.size:
+        return eqn.primitive.bind(x, kernel, **eqn.params)
+    x, kernel = _wide(x.transpose(numbers.lhs_spec)), _wide(kernel.transpose(numbers.rhs_spec))
+    x, kernel = x.reshape(len(x), groups, -1, *x.shape[2:]), kernel.reshape(groups, -1, *kernel.shape[1:])
+    window = (eqn.params[key] for key in ("padding", "lhs_dilation", "rhs_dilation"))
+    taps = _taps(x, 0, eqn, kernel.shape[3:], *window)
+    total = sum(np.einsum("ngi...,goi->ngo...", seen, kernel[(..., *tap)]) for tap, seen in taps)
+    return total.reshape(len(x), groups * kernel.shape[1], *total.shape[3:]).transpose(
+        np.argsort(numbers.out_spec)
+    )
+
+
+def _threefry(key, high, low):
+    """Threefry-2x32 with 20 rounds. A key is held as its two words."""
+    words = key[..., 0], key[..., 1], key[..., 0] ^ key[..., 1] ^ np.uint32(0x1BD11BDA)
+    a, b = high + words[0], low + words[1]
+    for block in range(5):
+        for turn in ((13, 15, 26, 6), (17, 29, 16, 24))[block % 2]:
+            a = a + b
+            b = (b << turn | b >> 32 - turn) ^ a
+        a, b = a + words[(block + 1) % 3], b + words[(block + 2) % 3] + np.uint32(block + 1)
+    return a, b
+
+
+def _random_bits(eqn, key):
+    shape = eqn.params["shape"]
+    counts = np.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
+    a, b = _threefry(key.reshape(*key.shape[:-1], *[1] * len(shape), 2), np.uint32(0), counts)
+    return a.astype(np.uint64) << 32 | b if eqn.params["bit_width"] == 64 else a ^ b
+
+
 def _scan(eqn, *args):
+    if eqn.params["length"] > _LONGEST_SCAN:
+        return eqn.primitive.bind(*args, **eqn.params)
     carried, length = compat.carries(eqn, "jaxpr"), eqn.params["length"]
     carries, count = args[carried.start : carried.stop], len(carried)
     stacks = [np.empty(var.aval.shape, var.aval.dtype) for var in eqn.outvars[count:]]
@@ -193,6 +267,9 @@ _RULES |= {
     ),
     "concatenate": lambda eqn, *parts: np.concatenate(parts, eqn.params["dimension"]),
     "cond": lambda eqn, which, *args: evaluate(eqn.params["branches"][which], *args),
+    "bitcast_convert_type": lambda eqn, x: x.ravel().view(eqn.params["new_dtype"]).reshape(_shape(eqn)),
+    "clamp": lambda eqn, low, x, high: np.minimum(np.maximum(x, low), high),
+    "conv_general_dilated": _convolve,
     "convert_element_type": _convert,
     "div": _divide,
     "dot_general": _product,
@@ -200,7 +277,17 @@ _RULES |= {
     "dynamic_update_slice": _dynamic_update,
     "gather": _gather,
     "iota": lambda eqn: np.indices(_shape(eqn), sparse=True)[eqn.params["dimension"]],
-    "pad": _pad,
+    "optimization_barrier": lambda eqn, *arrays: arrays,
+    "pad": lambda eqn, x, fill: _padded(x, fill, eqn.params["padding_config"]),
+    "random_bits": _random_bits,
+    "random_fold_in": lambda eqn, key, x: np.stack(_threefry(key, np.uint32(0), x.astype(np.uint32)), -1),
+    "random_seed": lambda eqn, seed: np.stack([np.zeros_like(seed), seed], -1),
+    "reduce_window_max": _pool(np.maximum, -np.inf),
+    "reduce_window_sum": _pool(np.add, 0),
+    "shift_left": _shift(np.left_shift, signed=False),
+    "shift_right_arithmetic": _shift(np.right_shift, signed=True),
+    "shift_right_logical": _shift(np.right_shift, signed=False),
+    "sort": _sort,
     "rem": _remainder,
     "reshape": lambda eqn, x: x.transpose(eqn.params["dimensions"] or range(x.ndim)).reshape(_shape(eqn)),
     "rev": lambda eqn, x: np.flip(x, eqn.params["dimensions"]),
@@ -222,6 +309,7 @@ _RULES |= {
     "stop_gradient": lambda eqn, x: x,
     "tile": lambda eqn, x: np.tile(x, eqn.params["reps"]),
     "transpose": lambda eqn, x: x.transpose(eqn.params["permutation"]),
+    "unstack": lambda eqn, x: np.moveaxis(x, eqn.params["axis"], 0),
     "while": _while,
 }
 

@@ -1,10 +1,13 @@
 """Runs generated programs in another process, so that a crash or a hang is only one more kind of failure."""
 
 import faulthandler
+import gc
 import multiprocessing
 import signal
 import traceback
 from dataclasses import dataclass
+
+import jax
 
 from tests.fuzz.check import run
 
@@ -22,6 +25,9 @@ class Failure:
 
 def _serve(connection):
     faulthandler.enable(all_threads=False)
+    # Tracebacks and the collector are a good part of the time that a small program takes.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(100_000)
     while True:
         try:
             function, args = connection.recv()
