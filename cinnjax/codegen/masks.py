@@ -52,7 +52,8 @@ class Masked(Statements):
         self.pointers[buffer] = self.slot(f"[{size} x i8]", min(64, 1 << (size - 1).bit_length()))
 
     def vectors(self, dtype: DType, level: int = -1) -> Vectors:
-        return Vectors(lambda text: self.get(text, level), self.do, stored_type(dtype), self.width)
+        get, do = functools.partial(self.get, level=level), functools.partial(self.do, level=level)
+        return Vectors(get, do, stored_type(dtype), self.width)
 
     @contextlib.contextmanager
     def only(

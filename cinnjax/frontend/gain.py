@@ -8,7 +8,7 @@ from cinnjax.frontend import catalogue, jaxprs, limits, support
 from cinnjax.frontend.group import Group
 
 _FREE = catalogue.RESHAPES | {"broadcast_in_dim", "constant", "iota"}
-_ONE_PASS = catalogue.CHEAP_ARITHMETIC | {"concatenate", "dynamic_slice", "dynamic_update_slice", "slice"}
+_ONE_PASS = catalogue.CHEAP_ARITHMETIC | {"dynamic_slice", "dynamic_update_slice", "slice"}
 # These touch only as many elements as they return, or as they are given to write.
 _READS = frozenset({"dynamic_slice", "gather", "slice"})
 
@@ -21,7 +21,8 @@ def hopeless(group: Group) -> str | None:
             f"{len(eqns)} operations would take too long to compile (the limit is {limits.GROUP_EQUATIONS})"
         )
     working = [eqn for eqn in eqns if eqn.primitive.name not in _FREE]
-    if len(working) <= 1 and all(eqn.primitive.name in _ONE_PASS for eqn in working):
+    read, written = (max(map(jaxprs.elements, side), default=0) for side in (group.inputs, group.outputs))
+    if len(working) <= 1 and all(eqn.primitive.name in _ONE_PASS for eqn in working) and written <= read:
         return "no gain expected: a single cheap operation has nothing to fuse with"
     if not any(map(support.loops, working)) and sum(map(_work, working)) < limits.TINY_WORK:
         return "no gain expected: too little work to pay for a call"

@@ -136,10 +136,11 @@ def _product(eqn: JaxprEqn, platform: str) -> str | None:
         for operand, summed, batched in zip(eqn.invars, contracted, batch, strict=True)
     )
     k = math.prod(shape(eqn.invars[0])[axis] for axis in contracted[0])
+    least, middle, _ = sorted((m, k, n))
     thin = min(m, n) <= limits.THIN_PRODUCT_WIDTH or k <= limits.THIN_PRODUCT_DEPTH
     if (
         thin
-        or _is_tiled(eqn, platform, min(m * k, k * n, m * n))
+        or _is_tiled(eqn, platform, least * middle * (2 if middle > limits.LONG_SIDE else 1))
         or m * k * n <= limits.SMALL_PRODUCT_MULTIPLIES
     ):
         return None

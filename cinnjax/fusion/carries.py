@@ -21,8 +21,9 @@ from cinnjax.ir.rewrite import rewriter
 
 
 def origins(graph: Graph) -> dict[Buffer, Buffer]:
-    """For each array that is an older one with parts changed, that older one."""
+    """For each array that is an older one with parts changed, in some arm at least, that older one."""
     found: dict[Buffer, Buffer] = {}
+    scopes = {result: node.scope for node in graph.nodes for result in node.results}
     for node in graph.nodes:
         if isinstance(node, Update) and node.base:
             found[node.results[0]] = node.base
@@ -33,8 +34,9 @@ def origins(graph: Graph) -> dict[Buffer, Buffer]:
         elif isinstance(node, Branch):
             for n, result in enumerate(node.results):
                 lines = [[arm[n], *lineage(arm[n], found)] for arm in node.yields]
-                if shared := [old for old in lines[0] if all(old in line for line in lines)]:
-                    found[result] = shared[0]
+                outside = [old for line in lines for old in line if scopes.get(old) not in node.arms]
+                if outside:
+                    found[result] = max(outside, key=outside.count)
     return found
 
 

@@ -42,6 +42,12 @@ def _leading(product: Product, written: Collection[Buffer], cache_bytes: int) ->
     kinds = [product.rows, product.columns]
     # Each chunk of the depth has its own copy of the sums.
     kinds += [product.depth] * (volume(product.rows) * volume(product.columns) * 4 <= cache_bytes / 2)
+    enough = min(_USUAL_ROWS * _WANTED_BLOCKS, max(map(volume, kinds)) * volume(product.batch))
+    kinds = [
+        axes
+        for axes in kinds
+        if volume(axes) * volume(product.batch) >= enough or 8 * volume(axes) > max(map(volume, kinds))
+    ]
     return sorted(max(kinds, key=lambda axes: max(map(stride, axes))), key=stride, reverse=True)
 
 

@@ -106,6 +106,14 @@ def _select(op: str, dtype: DType, args: _Args, attr: Any) -> Expr | None:
     return yes if yes is no else None
 
 
+@simplifies("max", "min")
+def _infinite_bound(op: str, dtype: DType, args: _Args, attr: Any) -> Expr | None:
+    for x, other in (args, args[::-1]):
+        if dtype.is_float and _equals(other, -math.inf if op == "max" else math.inf):
+            return x
+    return None
+
+
 @simplifies("bitcast")
 def _bitcast(op: str, dtype: DType, args: _Args, attr: Any) -> Expr | None:
     (x,) = args

@@ -24,6 +24,7 @@ from cinnjax.ir.loops import (
 from cinnjax.ir.rewrite import substitute
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.schedule import products, reshape
+from cinnjax.schedule.columns import by_columns
 from cinnjax.schedule.cost import Planner, gathers, size, traffic
 from cinnjax.schedule.lanes import Tail, Tiling, can_overlap, in_lanes, waste
 from cinnjax.schedule.privatise import privatise, shared_folds
@@ -59,7 +60,8 @@ def schedule(program: Program, cpu: Cpu) -> list[Body]:
     scheduled, awake = [], False
     temporaries = [stmt.buffer for stmt in program.body if isinstance(stmt, Alloc)]
     for stmt in program.body:
-        tidy = bottom_up(bottom_up((stmt,), reshape.coalesce), scheduler.partition)
+        tidy = by_columns(stmt, scheduler.planner)
+        tidy = bottom_up(bottom_up(tidy, reshape.coalesce), scheduler.partition)
         tidy = bottom_up(tidy, reshape.coalesce)
         scheduled.append(
             unroll(scheduler.body(tidy, _WORTH_SHARING if awake else _WORTH_WAKING), temporaries)

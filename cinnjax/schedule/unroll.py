@@ -48,6 +48,7 @@ def _budget(loop: For, small: Collection[Buffer]) -> int:
     ]
     is_innermost = all(s.kind is Kind.LANES for s in statements(loop.body) if isinstance(s, For))
     # Pieces and rolls fold away too, once the axis is a constant.
+    parts = parts if loop.axis.attr != "tile" else []
     if is_innermost and any(loop.axis in x.axes for x in (*offsets, *[p for p in parts if len(p.axes) == 1])):
         return _FOR_FEW_TRIPS if loop.trips <= _FEW_TRIPS and loop.axis.attr != "tile" else _FOR_REGISTERS
     return _FOR_UPKEEP if is_innermost else 0
