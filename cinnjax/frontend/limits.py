@@ -17,8 +17,8 @@ DEPTHWISE_TAPS = 128
 SMALL_CONVOLUTION_MULTIPLIES = 32 * 32 * 32
 
 # The longest axis for `sort` and `top_k`. Our work per element grows with it, and XLA's with its logarithm.
-SORT_LENGTH = 256
-TOP_PASSES = 4  # `top_k` takes a pass for each of so few, along an axis of any length
+SORT_LENGTH = 160
+TOP_PASSES = 8  # `top_k` takes a pass for each of so few, along an axis of any length
 
 # The largest side of a matrix that is factored or solved in a kernel. Past it, LAPACK's call has paid off.
 MATRIX_SIDE = 16

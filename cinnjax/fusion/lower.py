@@ -164,7 +164,7 @@ class _Lowering:
         parts = [before, ordered[:cut], ordered[cut:], after]
         axes, parts = self.lifted(parts, node.results, any_flag)
         private = [carry.state for carry in node.carries if carry.state not in names]
-        swapped = swaps.final_copies(parts[2], private) if counted and not axes else {}
+        swapped = swaps.final_copies(parts[2], private, volume(axes)) if counted else {}
         parts[2] = [stage for stage in parts[2] if stage not in swapped]
         first, test, step, last = self.nested(parts, axes)
         if counted:
