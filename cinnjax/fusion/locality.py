@@ -9,7 +9,7 @@ from cinnjax.fusion.stage import Stage
 from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.index import linear, step, terms
-from cinnjax.ir.loops import Kind
+from cinnjax.ir.loops import For, Kind
 
 # Memory is taken to move in runs of this many bytes. It is several cache lines, as prefetchers fetch ahead.
 _RUN = 256
@@ -54,8 +54,11 @@ def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> lis
     known = [(b, linear({a: w for a, w in terms(o)[0].items() if not loads([a])})) for b, o in accesses]
     least = sum(_moved(*access, axes) for access in known)
 
+    # A block of a product was sized to repay reading the other factor again.
+    is_product = any(isinstance(stmt, For) and stmt.kind is Kind.PRODUCT for stmt in stage.body)
+
     def traffic(axis: Expr) -> float:
-        if least <= cache_bytes / 8:
+        if least <= cache_bytes / 8 or is_product:
             return least
         each = sum(_moved(*access, axes - {axis}) for access in known)
         return least if each <= cache_bytes / 8 else each * axis.extent

@@ -60,7 +60,9 @@ def _cut(stage: Stage, written: Collection[Buffer], cache_bytes: int) -> list[St
     if leading[0] in product.columns:
         wanted = _MOST_ROWS
     elif leading[0] in product.rows:
-        wanted = min(wanted, max(_USUAL_ROWS, cache_bytes // 32 // volume(product.columns)))
+        wanted = min(
+            wanted, max(_USUAL_ROWS, cache_bytes // 32 // max(volume(product.columns), volume(product.depth)))
+        )
     while len(leading) > 1 and leading[-1].extent <= wanted:
         wanted //= leading.pop().extent
     *outer, rows = leading

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
+from cinnjax.fusion.sparse import add_in_place
 from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.combiners import sum_of_products
 from cinnjax.ir.expr import Expr, fma, select, walk
@@ -29,7 +30,7 @@ from cinnjax.ir.rewrite import call, rewriter, substitute
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = prune(graph)
+    graph = prune(add_in_place(graph, producers(graph.nodes)))
     counts, makers = uses(graph), producers(graph.nodes)
     nodes = [
         _without_fills(node, makers, counts)
