@@ -8,7 +8,6 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from cinnjax.codegen import helpers
 from cinnjax.codegen.scalar import llvm_type
 from cinnjax.codegen.shuffles import Mask, Vectors, mask_text, numbers
 from cinnjax.codegen.statements import UNLIKELY, Module, Statements, stored_type
@@ -164,24 +163,17 @@ class Masked(Statements):
         if all(x.lanes == 1 for x in (condition, usual, *args)):
             return super().cold(function, condition, usual, args)
         level, kind = self.placed([condition, usual, *args], self.width), llvm_type(usual.dtype, self.width)
-        masks, callee = self.narrowed(condition, level), helpers.cold_lanes(self.module, function, self.width)
-        rows = list(
-            zip(masks, *[self.spread(x, self.width, len(masks)) for x in (usual, *args)], strict=False)
-        )
-        kinds = [f"<{self.width} x i1>", *[llvm_type(x.dtype, self.width) for x in (usual, *args)]]
-        slots, rare, done, needed = (
-            [self.slot(kind) for _ in rows],
-            self.label(),
-            self.label(),
-            self.any(masks, level),
-        )
-        lines = self.scopes[level].lines
-        lines += [f"store {kind} {row[1]}, ptr {slot}" for slot, row in zip(slots, rows, strict=True)]
+        masks, callee = self.narrowed(condition, level), self.module.cold(function, self.width)
+        usuals, *operands = (self.spread(x, self.width, len(masks)) for x in (usual, *args))
+        slots, rare, done = [self.slot(kind) for _ in usuals], self.label(), self.label()
+        needed, lines = self.any(masks, level), self.scopes[level].lines
+        lines += [f"store {kind} {text}, ptr {slot}" for slot, text in zip(slots, usuals, strict=True)]
         lines += [f"br i1 {needed}, label %{rare}, label %{done}, {UNLIKELY}", f"{rare}:"]
-        for slot, row in zip(slots, rows, strict=True):
-            operands = ", ".join(map(" ".join, zip(kinds, row, strict=True)))
-            self.do(f"store {kind} {self.get(f'call {kind} {callee}({operands})', level)}, ptr {slot}", level)
+        for slot, mask, text, *row in zip(slots, masks, usuals, *operands, strict=False):
+            typed = ", ".join(f"{llvm_type(x.dtype, self.width)} {a}" for x, a in zip(args, row, strict=True))
+            result = self.get(f"call {kind} {callee}({typed})", level)
+            chosen = self.get(f"select <{self.width} x i1> {mask}, {kind} {result}, {kind} {text}", level)
+            self.do(f"store {kind} {chosen}, ptr {slot}", level)
         lines += [f"br label %{done}", f"{done}:"]
-        return Value(
-            usual.dtype, [self.get(f"load {kind}, ptr {slot}", level) for slot in slots], level, self.width
-        )
+        texts = [self.get(f"load {kind}, ptr {slot}", level) for slot in slots]
+        return Value(usual.dtype, texts, level, self.width)

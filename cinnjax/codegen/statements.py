@@ -39,16 +39,16 @@ class Module:
         name = self.names[buffer]
         return f"addrspacecast (ptr {space} {name} to ptr)" if self.table_space else name
 
-    def cold(self, function: Function) -> str:
-        """The function on scalars, out of line."""
-        if function not in self.names:
-            name = self.names[function] = f"@cold{len(self.names)}"
+    def cold(self, function: Function, lanes: int = 1) -> str:
+        """The function on scalars or on one vector, out of line."""
+        if (function, lanes) not in self.names:
+            name = self.names[function, lanes] = f"@cold{len(self.names)}"
             writer = Statements(self)
-            args = [Value(p.dtype, [f"%a{n}"], 0) for n, p in enumerate(function.params)]
+            args = [Value(p.dtype, [f"%a{n}"], 0, lanes) for n, p in enumerate(function.params)]
             (result,) = writer.apply(function, args)
             params = ", ".join(f"{arg.type} {arg.text}" for arg in args)
             writer.define(f"internal {result.type} {name}({params}) noinline", f"{result.type} {result.text}")
-        return self.names[function]
+        return self.names[function, lanes]
 
 
 class Statements(Values):
