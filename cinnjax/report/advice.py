@@ -11,13 +11,16 @@ _ADVICE = {
     "Until then, only the groups in its body are fused.",
     "deny option": "Take it out of deny to fuse it.",
     "allow option": "Add it to allow to fuse it.",
+    "a launch has at most|its parameters hold": "Split the work over several calls.",
     "on this machine": "Nothing to do in your code: the results are the same, at XLA's speed.",
     "too long to compile": "Write the repeated part with lax.scan or jax.vmap, so that it is compiled once.",
-    "callback|side effects": "Return the value and use it outside, so that no group is split here.",
+    "callback|side effects": "To fuse across it, return the value and use it outside. "
+    "A library's run-time error check can often be switched off.",
     "chosen algorithm|given tolerance": "Drop that argument, if the default precision will do.",
     "a large ": "Nothing to do: XLA's routine is the faster one.",
     "XLA folds": "Nothing to do: it costs no time there.",
     "sort along a long axis": "If you need only the extreme, use max or argmax, which fuse at any length.",
+    "unstable sort": "Ask for a stable sort, whose result is defined, to fuse it.",
     "library call": "Nothing to do: XLA calls a tuned library, and the work around it is still fused.",
     "barrier": "It comes from jax.checkpoint or optimization_barrier. Remove that to fuse across it.",
     "types do not show the sharding": "Use jax.shard_map, or give the mesh explicit axes.",
@@ -27,7 +30,7 @@ _ADVICE = {
     "symbolic": "Call the function with concrete shapes.",
     "not a dense array": "Read the value into a plain array first, and write the result back last.",
     "the type .* is not supported": "Use booleans, integers, 16 to 64-bit floats or default random keys.",
-    "no gain|XLA already": 'Nothing to do. To time our kernel anyway, fuse with backend="native".',
+    "no gain": 'Nothing to do. To time our kernel anyway, fuse with backend="native".',
 }
 _OTHERWISE = "XLA runs it, with the same result. If it is costly, try spelling it with other operations."
 

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 from jaxlib.mlir import ir
 
-from cinnjax import kernels, pipeline
+from cinnjax import kernels, pipeline, pipeline_gpu
 from cinnjax.codegen import llvm
 from cinnjax.frontend.group import Group
 from cinnjax.frontend.platforms import PLATFORMS
 from cinnjax.ir.printer import show
+from cinnjax.report import words
 from cinnjax.report.listing import Listing
-from cinnjax.report.model import Kernel
-from cinnjax.runtime import machine
+from cinnjax.report.model import Kernel, Launch
+from cinnjax.runtime import gpu, machine
 
 _DEFINITION = re.compile(r'^define [^@\n]*@"?([\w.$]+)"?\(.*?^}', re.DOTALL | re.MULTILINE)
 
@@ -40,10 +41,13 @@ class Describer:
 def describer(platform: str) -> Describer | None:
     if platform == "cpu":
         cpu = machine.host()
-        hardware = (
-            f"{cpu.model}, {cpu.vector_bits}-bit vectors, {cpu.threads} thread{'s' * (cpu.threads > 1)}"
-        )
+        hardware = f"{cpu.model}, {cpu.vector_bits}-bit vectors, {words.count(cpu.threads, 'thread')}"
         return Describer(hardware, PLATFORMS["cpu"].unserved, _once(_cpu))
+    if platform == "cuda":
+        # The platform's own answer would run its self-test, and would refuse a machine with no card.
+        cards = gpu.devices()
+        hardware = f"PTX for {gpu.TARGET.architecture}; {cards[0].device_kind if cards else 'no device here'}"
+        return Describer(hardware, lambda: gpu.unfit(cards) if cards else None, _once(_cuda))
     return None
 
 
@@ -70,21 +74,31 @@ def _cpu(module: ir.Module, donated: tuple[bool, ...], only_if_faster: bool) -> 
         lambda: {f: _code_first(f, text) for f, text in llvm.emit_assembly(compiled.llvm, cpu).items()}
     )
 
-    @functools.cache
-    def listing(kernel: kernels.Kernel, stage: str) -> Listing:
-        match stage:
-            case "unscheduled":
-                return Listing(show(kernel.unscheduled))
-            case "loops":
-                return Listing(kernel.loops)
-            case "llvm":
-                return Listing(_functions(definitions(), kernel.symbols), "llvm")
-        return Listing(_functions(assembly(), kernel.symbols), "gas")
+    def describe(kernel: kernels.Kernel) -> Kernel:
+        listings = {
+            "unscheduled": lambda: Listing(show(kernel.unscheduled)),
+            "loops": lambda: Listing(kernel.loops),
+            "llvm": lambda: Listing(_functions(definitions(), kernel.symbols), "llvm"),
+            "assembly": lambda: Listing(_functions(assembly(), kernel.symbols), "gas"),
+        }
+        return Kernel(kernel.name, kernel.schedule, kernel.bytes_moved, None, listings)
 
-    described = (
-        Kernel(k.name, k.schedule, k.bytes_moved, functools.partial(listing, k)) for k in compiled.kernels
-    )
-    return Described(tuple(described), compiled.scratch_bytes, compiled.verdict)
+    return Described(tuple(map(describe, compiled.kernels)), compiled.scratch_bytes, compiled.verdict)
+
+
+def _cuda(module: ir.Module, donated: tuple[bool, ...], only_if_faster: bool) -> Described:
+    compiled = pipeline_gpu.compile_gpu(module, gpu.TARGET, donated, only_if_faster)
+
+    def describe(kernel: pipeline_gpu.GpuKernel) -> Kernel:
+        listings = {
+            "loops": lambda: Listing(kernel.loops),
+            "llvm": lambda: Listing(kernel.llvm, "llvm"),
+            "assembly": lambda: Listing(kernel.ptx, "ptx"),
+        }
+        launch = Launch(kernel.blocks, kernel.threads, kernel.shared_bytes)
+        return Kernel(kernel.name, kernel.schedule, kernel.bytes_moved, launch, listings)
+
+    return Described(tuple(map(describe, compiled.kernels)), compiled.scratch_bytes, compiled.verdict)
 
 
 def _code_first(function: str, assembly: str) -> str:

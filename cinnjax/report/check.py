@@ -11,7 +11,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -24,10 +24,7 @@ from cinnjax.frontend import compat, jaxprs, rewrite
 from cinnjax.frontend.group import Group, Source, source_of
 from cinnjax.options import Options
 from cinnjax.report import calls, words
-from cinnjax.report.difference import Difference, Verdict, compare, nudge
-
-# How many more times XLA runs a group, on nudged inputs, to learn how much rounding alone can change it.
-_NUDGES = 2
+from cinnjax.report.difference import Array, Difference, Verdict, allowed, compare, is_noise, nudges
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,9 +96,14 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
     if rtol is not None and not (isinstance(rtol, int | float) and 0 <= rtol < math.inf):
         raise ValueError(f"rtol must be a number that is not negative, not {rtol!r}")
     source = calls.origin(fn)
-    probes = _run(source, calls.on_device("check", (args, kwargs)), rtol)
-    first = next((probe for probe in probes if probe.worst.verdict == "differs"), None)
-    groups = (probe.result(_bisect(probe) if probe is first else None) for probe in probes)
+    groups, bisected = [], False
+    for probe in _run(source, calls.on_device("check", (args, kwargs)), rtol):
+        group, (position, worst) = probe.group, probe.worst()
+        maker = next(eqn for eqn in group.equations if group.outputs[position] in eqn.outvars)
+        if worst.verdict == "differs" and not bisected:
+            maker, bisected = _bisect(group, probe.suspects[position].inputs, rtol) or maker, True
+        where = words.type_of(group.outputs[position]), maker.primitive.name, source_of(maker)
+        groups.append(GroupCheck(group.name, group.sources, probe.calls, worst, *where))
     return Check(compat.function_name(source.function), tuple(groups))
 
 
@@ -119,84 +121,103 @@ def _run(source: api.Origin, arguments: Any, rtol: float | None) -> list[_Probe]
         fused.trace(*args, **kwargs)
         with rewrite.observed(observe):
             jax.block_until_ready(fused(*args, **kwargs))
+    jax.effects_barrier()
     return probes
 
 
-def _bisect(probe: _Probe) -> JaxprEqn | None:
-    """The equation that ends the shortest start of the group that differs too, on the same inputs."""
-    jaxpr, values = compat.opened(probe.group.local_jaxpr)
+def _bisect(group: Group, inputs: Sequence[Array], rtol: float | None) -> JaxprEqn | None:
+    """The equation that ends the shortest start of the group that differs too."""
+    jaxpr, values = compat.opened(group.local_jaxpr)
     constants = dict(zip(jaxpr.constvars, values, strict=True))
 
     def differs(length: int) -> bool:
-        later = {*jaxprs.variables(jaxpr.outvars)}.union(
-            *(jaxprs.variables(e.invars) for e in jaxpr.eqns[length:])
-        )
+        read = (atom for eqn in jaxpr.eqns[length:] for atom in eqn.invars)
+        later = set(jaxprs.variables([*jaxpr.outvars, *read]))
         live = [var for eqn in jaxpr.eqns[:length] for var in eqn.outvars if var in later]
-        start = jaxpr_as_fun(compat.new_jaxpr(jaxpr.invars, live, jaxpr.eqns[:length], constants))
-        probes = _run(api.Origin(start, Options("native"), {}), (inputs, {}), probe.rtol)
-        return any(other.worst.verdict == "differs" for other in probes)
+        start = _on_words(compat.new_jaxpr(jaxpr.invars, live, jaxpr.eqns[:length], constants))
+        with jax.set_mesh(None):
+            probes = _run(api.Origin(start, Options("native"), {}), (inputs, {}), rtol)
+        return any(probe.worst()[1].verdict == "differs" for probe in probes)
 
-    with compat.without_mesh():
-        inputs = [
-            jax.random.wrap_key_data(x, impl="threefry2x32")
-            if compat.is_threefry_key(jaxprs.dtype(var))
-            else x
-            for var, x in zip(jaxpr.invars, probe.inputs, strict=True)
-        ]
-        # A fault that needs the group's donated inputs does not show here.
-        if not differs(len(jaxpr.eqns)):
-            return None
-        return jaxpr.eqns[bisect.bisect_left(range(1, len(jaxpr.eqns)), True, key=differs)]
+    # A fault that needs the group's donated inputs does not show here.
+    if not differs(len(jaxpr.eqns)):
+        return None
+    return jaxpr.eqns[bisect.bisect_left(range(1, len(jaxpr.eqns)), True, key=differs)]
+
+
+def _on_words(jaxpr: compat.Jaxpr) -> Callable[..., list[Any]]:
+    """`jaxpr` as a function of arrays as a callback sees them, where a key is its words."""
+
+    def function(*inputs: Any) -> list[Any]:
+        typed = (
+            jax.random.wrap_key_data(x, impl="threefry2x32") if compat.is_threefry_key(aval.dtype) else x
+            for aval, x in zip(jaxpr.in_avals, inputs, strict=True)
+        )
+        outputs = jaxpr_as_fun(jaxpr)(*typed)
+        return [jax.random.key_data(x) if compat.is_threefry_key(x.dtype) else x for x in outputs]
+
+    return function
+
+
+@dataclass(frozen=True, slots=True)
+class _Suspect:
+    """The call in which an output was furthest past the tolerance."""
+
+    inputs: list[Array]
+    got: Array
+    expected: Array
 
 
 class _Probe:
     """Stands in for one group's call."""
 
     def __init__(self, group: Group, rule: compat.Rule, rtol: float | None) -> None:
-        self.group, self.rule, self.rtol = group, rule, rtol
-        self.calls, self.position, self.worst = 0, 0, Difference("not run")
-        self.inputs: list[Any] = []  # of the first call that differs
+        self.group, self.rule, self.has_while = group, rule, "while" in group.primitives
+        self.tolerances = [allowed(jaxprs.dtype(var), rtol, self.has_while) for var in group.outputs]
+        self.calls = 0
+        self.differences = [Difference("not run")] * len(group.outputs)
+        self.suspects: dict[int, _Suspect] = {}
         self.lock = threading.Lock()  # Each device calls back on a thread of its own.
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
-        on_xla = functools.partial(compat.lower_inline, ctx, jaxpr=self.group.local_jaxpr)
-        expected = on_xla(*args)
-        runs = [self.rule(ctx, *args), expected]
-        # A `while` might never end on other inputs.
-        for trial in range(0 if "while" in self.group.primitives or not args else _NUDGES):
-            moved = mlir.lower_fun(lambda *xs, n=trial: [nudge(x, n * len(xs) + k) for k, x in enumerate(xs)])
-            runs.append(on_xla(*moved(ctx.replace(avals_out=ctx.avals_in), *args)))
-        operands = [*args, *(value for run in runs for value in run)]
-        types: list[Any] = [*ctx.avals_in, *[*ctx.avals_out] * len(runs)]
-        # The callback hands XLA's results on, so that nothing after it can finish before it has.
-        results, _, _ = mlir.emit_python_callback(
-            ctx.replace(avals_in=types),
+        expected = compat.lower_inline(ctx, *args, jaxpr=self.group.local_jaxpr)
+        operands = [*args, *self.rule(ctx, *args), *expected]
+        types: list[Any] = [*ctx.avals_in, *ctx.avals_out, *ctx.avals_out]
+        mlir.emit_python_callback(
+            ctx.replace(avals_in=types, avals_out=[]),
             self.record,
             None,
             operands,
             types,
-            ctx.avals_out,
-            has_side_effect=False,
+            [],
+            has_side_effect=True,
             returns_token=False,
         )
-        return results
+        return expected
 
-    def record(self, *values: Any) -> Sequence[Any]:
-        inputs, outputs = len(self.group.inputs), len(self.group.outputs)
-        arrays = [np.asarray(value) for value in values[inputs:]]
+    def record(self, *values: Any) -> tuple[()]:
+        """The arrays are XLA's buffers, which live only until this returns."""
+        inputs, results = values[: len(self.group.inputs)], values[len(self.group.inputs) :]
+        kept = functools.cache(lambda: [np.array(x) for x in inputs])
         with self.lock:
             self.calls += 1
-            for position in range(outputs):
-                got, expected, *nudged = arrays[position::outputs]
-                found = compare(got, expected, nudged, self.rtol)
-                # What follows the first wrong output may be wrong only because of it.
-                if self.worst.verdict != "differs" and found.severity > self.worst.severity:
-                    self.position, self.worst = position, found
-                    self.inputs = [np.array(x) for x in values[:inputs] if found.verdict == "differs"]
-        return tuple(arrays[outputs : 2 * outputs])
+            for position, known in enumerate(self.differences):
+                got, expected = map(np.asarray, results[position :: len(self.differences)])
+                if (found := compare(got, expected, self.tolerances[position])).severity > known.severity:
+                    self.differences[position] = found
+                    if found.verdict == "differs":
+                        self.suspects[position] = _Suspect(kept(), got.copy(), expected.copy())
+        return ()
 
-    def result(self, culprit: JaxprEqn | None) -> GroupCheck:
-        group, output = self.group, self.group.outputs[self.position]
-        maker = culprit or next(eqn for eqn in group.equations if output in eqn.outvars)
-        where = words.type_of(output), maker.primitive.name, source_of(maker)
-        return GroupCheck(group.name, group.sources, self.calls, self.worst, *where)
+    def worst(self) -> tuple[int, Difference]:
+        """The first output that differs, as later ones may follow from it, or else the furthest off."""
+        on_xla = jax.jit(_on_words(self.group.local_jaxpr))
+        differences = list(self.differences)
+        for position, suspect in sorted(self.suspects.items()):
+            trials = () if self.has_while else nudges(suspect.inputs)
+            with jax.set_mesh(None):
+                nudged = [np.asarray(on_xla(*inputs)[position]) for inputs in trials]
+            if not is_noise(suspect.got, suspect.expected, nudged, self.tolerances[position]):
+                return position, differences[position]
+            differences[position] = replace(differences[position], verdict="sensitive")
+        return max(enumerate(differences), key=lambda pair: pair[1].severity)

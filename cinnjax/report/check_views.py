@@ -68,9 +68,9 @@ def _error(group: GroupCheck) -> str:
 
 
 def _listed(check: Check) -> list[GroupCheck]:
-    worst = sorted(check.groups, key=lambda group: group.difference.severity, reverse=True)[:_MOST_ROWS]
-    kept = {id(group) for group in (*worst, check.first)}
-    return [group for group in check.groups if id(group) in kept]
+    first = check.first
+    weights = [(group is first, group.difference.severity) for group in check.groups]
+    return [check.groups[position] for position in words.foremost(weights, _MOST_ROWS)]
 
 
 def _cells(group: GroupCheck) -> tuple[str, ...]:

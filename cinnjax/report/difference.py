@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-import jax
-import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
 Verdict = Literal["not run", "identical", "close", "sensitive", "differs"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 """From the best to the worst."""
 
 # XLA keeps narrow floats wide between operations, where we round after each, and it sums in another order.
-_TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# The second of each pair is for a group that holds a `while`.
+_TOLERANCES = {
+    "float64": (1e-11, 1e-6),
+    "float32": (1e-4, 1e-3),
+    "float16": (1e-2, 1e-2),
+    "bfloat16": (5e-2, 5e-2),
+}
 
 # A difference is put down to sensitivity if it is at most this many times what a nudge of the inputs causes.
 _NOISE_FACTOR = 4
+_NUDGES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,29 +49,52 @@ class Difference:
         return VERDICTS.index(self.verdict), self.error
 
 
-def compare(
-    got: NDArray[Any], expected: NDArray[Any], nudged: Sequence[NDArray[Any]], rtol: float | None
-) -> Difference:
-    """`nudged` are XLA's results for inputs that `nudge` has moved."""
+def allowed(dtype: Any, rtol: float | None, in_while: bool) -> float:
+    """The tolerance. An adaptive loop magnifies rounding, and is not nudged, as it might then never end."""
+    if dtype.name not in _TOLERANCES:
+        return 0.0
+    return rtol if rtol is not None else _TOLERANCES[dtype.name][in_while]
+
+
+def compare(got: Array, expected: Array, tolerance: float) -> Difference:
     if got.tobytes() == expected.tobytes():
         return Difference("identical", size=got.size)
-    tolerance = _TOLERANCES.get(expected.dtype.name, 0.0)
-    tolerance = rtol if rtol is not None and tolerance else tolerance
     errors = _errors(got, expected)
     wrong = int(np.count_nonzero(errors > tolerance))
-    verdict: Verdict = "differs" if wrong else "close"
-    if wrong and nudged:
-        noises = [_errors(other, expected) for other in nudged]
-        moved = max(np.count_nonzero(noise > tolerance) for noise in noises)
-        # An infinite noise would excuse anything.
-        loudest = max(np.linalg.norm(noise[np.isfinite(noise)]) for noise in noises)
-        if wrong <= _NOISE_FACTOR * moved and np.linalg.norm(errors) <= _NOISE_FACTOR * loudest:
-            verdict = "sensitive"
     index = tuple(map(int, np.unravel_index(np.argmax(errors), got.shape)))
+    verdict: Verdict = "differs" if wrong else "close"
     return Difference(verdict, float(errors.max()), wrong, got.size, index, got[index], expected[index])
 
 
-def _errors(got: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:
+def nudges(inputs: Sequence[Array]) -> Iterator[list[Array]]:
+    """`inputs` with each fraction moved up or down by a few roundings. Whole numbers count as exact."""
+    random = np.random.default_rng(0)
+
+    def nudge(x: Array) -> Array:
+        if x.dtype.name not in _TOLERANCES:
+            return x
+        wide = x.astype(np.float64)
+        step = float(np.spacing(x.dtype.type(1))) * (4 if x.itemsize >= 4 else 1)
+        with np.errstate(all="ignore"):
+            moved = wide * (1 + random.choice([-step, step], x.shape))
+            return np.where(wide == np.floor(wide), wide, moved).astype(x.dtype)
+
+    return ([nudge(x) for x in inputs] for _ in range(_NUDGES))
+
+
+def is_noise(got: Array, expected: Array, nudged: Sequence[Array], tolerance: float) -> bool:
+    """Whether XLA's own results for `nudges` of the inputs stray about as far as `got`, and as often."""
+    errors = _errors(got, expected)
+    noises = [_errors(other, expected) for other in nudged]
+    often = max((np.count_nonzero(noise > tolerance) for noise in noises), default=0)
+    with np.errstate(all="ignore"):
+        # An infinite noise would excuse anything.
+        far = max((np.linalg.norm(noise[np.isfinite(noise)]) for noise in noises), default=0.0)
+        is_near = np.linalg.norm(errors) <= _NOISE_FACTOR * far < np.inf
+    return bool(is_near and np.count_nonzero(errors > tolerance) <= _NOISE_FACTOR * often)
+
+
+def _errors(got: Array, expected: Array) -> NDArray[np.float64]:
     """A NaN or an infinity on one side alone is an infinite error."""
     with np.errstate(all="ignore"):
         got, expected = got.ravel(), expected.ravel()
@@ -77,13 +105,3 @@ def _errors(got: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:
         # Two 64-bit integers can differ, and yet be the same float.
         errors = np.maximum(errors, np.finfo(np.float64).tiny)
         return np.where((got == expected) | (np.isnan(a) & np.isnan(b)), 0.0, errors)
-
-
-def nudge(x: jax.Array, trial: int) -> jax.Array:
-    """`x` with each fraction moved up or down by a few roundings. Whole numbers are taken to be exact."""
-    if x.dtype.name not in _TOLERANCES:
-        return x
-    info = ml_dtypes.finfo(x.dtype)
-    step = float(info.eps) * (4 if info.bits >= 32 else 1)
-    up = jax.random.bernoulli(jax.random.key(trial), shape=x.shape)
-    return jnp.where(x == jnp.floor(x), x, x + jnp.where(up, x, -x) * step)

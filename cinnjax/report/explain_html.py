@@ -112,11 +112,12 @@ def _source_rows(report: Report, file: str, lines: dict[int, _Line]) -> Iterator
         yield tag("tr", tag("td.gap" if position else "td.file", label, colspan=3))
         for number, code in enumerate(listing.highlighted(excerpt.text, "python"), excerpt.start):
             line = lines.get(number, _Line())
+            line.groups.sort(key=lambda n: report.groups[n].declined)
             hues = [graph.hue(report, n) for n in line.groups] + [markup.GREY] * bool(line.refused)
             style = f"background-color: {markup.tint(hues[0])}" if hues else None
             edge = f"border-left: 3px solid {hues[0]}" if hues else None
             marks: list[Content] = [_badge(report, n) for n in line.groups[:3]]
-            marks += [f"+{len(line.groups) - 3}"] * (len(line.groups) > 3)
+            marks += [f"+{len(line.groups) - 3} "] * (len(line.groups) > 3)
             if line.refused:
                 marks.append(tag("span.badge.xla", "XLA", title=", ".join(words.tally(line.refused, 8))))
             cells = (
@@ -140,7 +141,7 @@ def _refusals(report: Report, room: _Room) -> Content:
         others = (
             tag("div.faint", f"and {count(n, 'more line')}") if (n := len(reason.sources) - 2) > 0 else None
         )
-        why = tag("div", tag("strong", reason.operations), f" {summary.sentence(reason.text)}.")
+        why = tag("strong", reason.operations), " ", tag("span.why", f"{summary.sentence(reason.text)}.")
         places = map(place, reason.sources[:2])
         rows.append(tag("div.reason", why, places, others, tag("div.faint", reason.advice)))
     return tag("h4", "Left to XLA"), tag("div.frame", rows), _rest(len(reasons), room, "more reason")
@@ -149,7 +150,7 @@ def _refusals(report: Report, room: _Room) -> Content:
 def _groups(report: Report, room: _Room) -> Content:
     if not report.groups:
         return None
-    shown = [_group(report, number, room) for number in range(len(report.groups))[: room.rows]]
+    shown = [_group(report, number, room) for number in summary.foremost_groups(report, room.rows)]
     return tag("h4", "Groups"), tag("div.frame", shown), _rest(len(report.groups), room, "more group")
 
 
@@ -160,15 +161,13 @@ def _group(report: Report, number: int, room: _Room) -> Html:
     heading = _badge(report, number), " ", tag("strong", group.name), " ", facts, " "
     body: list[Content] = [
         tag("p.faint", ", ".join(words.tally(group.primitives, 24))),
-        tag("p", f"{summary.sentence(group.reason)}."),
+        tag("p", f"{summary.fate(group)}."),
         [_stage(stage, f"groups[{number}]", group, room) for stage in summary.group_stages(group)],
     ]
-    for position, kernel in enumerate(group.kernels[: room.rows]):
-        owner = f"groups[{number}].kernels[{position}]"
-        about = f" {kernel.schedule} ", tag("span.faint", f"moves {words.size(kernel.bytes_moved)}")
-        stages = [
-            _stage(stage, owner, group, room) for stage in summary.kernel_stages(kernel, report.platform)
-        ]
+    for position in summary.foremost_kernels(group, room.rows):
+        kernel, owner = group.kernels[position], f"groups[{number}].kernels[{position}]"
+        about = f" {kernel.schedule}; ", tag("span.faint.why", summary.costs(kernel))
+        stages = [_stage(stage, owner, group, room) for stage in summary.kernel_stages(kernel)]
         body.append(tag("div.kernel", tag("p", tag("strong", kernel.name), about), stages))
     body.append(_rest(len(group.kernels), room, "more kernel"))
     where = tag("span.faint.aside", sources.spans(group.sources))

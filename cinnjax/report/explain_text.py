@@ -25,9 +25,9 @@ def _lines(report: Report, limit: int | None) -> Iterator[str]:
         f"about {words.size(report.bytes_moved)} moved"
     )
     yield from report.notes
-    for group in report.groups[:limit]:
+    for number in summary.foremost_groups(report, limit):
         yield ""
-        yield from _group(group, limit)
+        yield from _group(report.groups[number], limit)
     yield from _rest(len(report.groups), limit, "more group", 0)
 
     if reasons := summary.reasons(report):
@@ -46,9 +46,9 @@ def _group(group: GroupReport, limit: int | None) -> Iterator[str]:
     where = f" from {spans}" if (spans := sources.spans(group.sources)) else ""
     yield wrapped(f"{group.name}: {group.kind}, {count(len(group.primitives), 'operation')}{where}")
     yield wrapped(", ".join(words.tally(group.primitives, limit or len(group.primitives))), 2)
-    yield wrapped(f"{'cinnjax' if group.backend == 'native' else 'XLA'} runs it: {group.reason}", 2)
-    for kernel in group.kernels[:limit]:
-        yield wrapped(f"{kernel.name}: {kernel.schedule}; moves {words.size(kernel.bytes_moved)}", 2)
+    yield wrapped(summary.fate(group), 2)
+    for kernel in (group.kernels[position] for position in summary.foremost_kernels(group, limit)):
+        yield wrapped(f"{kernel.name}: {kernel.schedule}; {summary.costs(kernel)}", 2)
     yield from _rest(len(group.kernels), limit, "more kernel", 2)
 
 
@@ -56,9 +56,7 @@ def _listings(report: Report) -> Iterator[str]:
     for group in report.groups:
         stages = [(group.name, stage) for stage in summary.group_stages(group)]
         for kernel in group.kernels:
-            stages += [
-                (f"{group.name} {kernel.name}", s) for s in summary.kernel_stages(kernel, report.platform)
-            ]
+            stages += [(f"{group.name} {kernel.name}", s) for s in summary.kernel_stages(kernel)]
         for owner, stage in stages:
             yield f"\n==== {owner}: {stage.title}\n{stage.listing().rstrip()}"
 

@@ -24,8 +24,10 @@ from cinnjax.report import markup, sources, summary, words
 from cinnjax.report.model import Report, operations
 
 # Past the first number of nodes, groups are drawn closed. Past the second, the drawing stops.
-_MOST_OPEN, _MOST_NODES = 20, 48
-_MOST_BUNDLES = 8
+_MOST_OPEN, _MOST_NODES = 10, 48
+# Past this many edges, those that a longer path implies are left out.
+_MOST_EDGES = 20
+_MOST_BUNDLES, _MOST_NAMES = 8, 6
 # In points. A graph is laid out from left to right if it then fits a notebook's width.
 _WIDEST = 800
 
@@ -48,10 +50,10 @@ def dot(report: Report, full: bool, direction: str = "TB") -> str:
     header = [
         f'graph [rankdir={direction} bgcolor="{_PAPER}" {font} fontsize=10]',
         "graph [nodesep=0.2 ranksep=0.24 pad=0.05]",
-        f'node [shape=box style="rounded,filled" {font} fontsize=9.5 margin="0.09,0.05" width=0 height=0]',
+        f'node [shape=box style="rounded,filled" {font} fontsize=9.5 margin="0.08,0.03" width=0 height=0]',
         f'edge [color="{markup.GREY}" {font} fontsize=8 arrowsize=0.55]',
     ]
-    return "\n".join(["digraph cinnjax {", *header, *drawing.lines, *drawing.edge_lines(), "}\n"])
+    return "\n".join(["digraph cinnjax {", *header, *drawing.lines, *drawing.edge_lines(full), "}\n"])
 
 
 def svg(report: Report, full: bool) -> str:
@@ -117,7 +119,9 @@ class _Drawing:
 
     def node(self, rows: Iterable[str], style: str) -> str:
         name = next(self.names)
-        self.lines.append(f"{name} [label=<{'<br/>'.join(rows)}> {style}]")
+        cells = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
+        label = f'<table border="0" cellpadding="0" cellspacing="1">{cells}</table>'
+        self.lines.append(f"{name} [label=<{label}> {style}]")
         return name
 
     def terminal(self, bundle: summary.Bundle) -> str:
@@ -146,8 +150,9 @@ class _Drawing:
             for run in _runs([step for step in same if not isinstance(step, Group)], by_line=self.is_open):
                 refused = [eqn for eqn in run if eqn in partition.refused]
                 node = self.run(run, refused, origins, None, markup.GREY)
-                if node and run[0] in partition.bodies:
-                    self.bodies(run[0], partition.bodies[run[0]], node)
+                bodies = partition.bodies.get(run[0], ())
+                if node and any(body.groups for body in bodies):
+                    self.bodies(run[0], bodies, node)
 
     def bodies(self, eqn: JaxprEqn, bodies: Sequence[Partition], node: str) -> None:
         before = len(self.boxes)
@@ -185,7 +190,7 @@ class _Drawing:
             self.lines.append("}")
             origins.update((var, own.get(var, frozenset())) for var in group.outputs)
         elif self.has_room(group.equations):
-            named = [name for name in report.primitives if name not in _UNDRAWN] or report.primitives
+            named = [eqn for eqn in group.equations if eqn.primitive.name not in _UNDRAWN] or group.equations
             counts = f"{words.count(len(report.primitives), 'operation')}, {fate}"
             node = self.node([title, *_names(named), _small(counts)], style)
             self.boxes[node] = group
@@ -200,7 +205,7 @@ class _Drawing:
         if drawn and self.has_room(run):
             lines = {source[:2]: source for eqn in drawn if (source := source_of(eqn))}
             where = ["XLA"] * (box is None) + [sources.spans(lines.values())] * bool(lines)
-            rows = [*_names(map(_name, drawn)), *[_small(", ".join(where))] * bool(where)]
+            rows = [*_names(drawn), *[_small(", ".join(where))] * bool(where)]
             dashes = ' style="rounded,filled,dashed"' * (box is None)
             node = self.node(rows, f'color="{colour}" fillcolor="{colour}22"{dashes}')
             self.boxes[node] = box
@@ -214,9 +219,11 @@ class _Drawing:
             origins.update(dict.fromkeys(eqn.outvars, origin))
         return node
 
-    def edge_lines(self) -> Iterator[str]:
+    def edge_lines(self, full: bool) -> Iterator[str]:
         """An edge between two boxes is a trip through memory, so it shows what is stored."""
-        for (origin, target), values in self.edges.items():
+        is_crowded = len(self.edges) > _MOST_EDGES and not full
+        for origin, target in _shortest_hops(self.edges) if is_crowded else self.edges:
+            values = self.edges[origin, target]
             between = origin in self.boxes and target in self.boxes
             if between and (self.boxes[origin] is None or self.boxes[origin] is not self.boxes[target]):
                 stored = words.size(sum(map(jaxprs.size_in_bytes, values)))
@@ -238,6 +245,16 @@ def _runs(eqns: Sequence[JaxprEqn], by_line: bool) -> list[list[JaxprEqn]]:
     return runs
 
 
+def _shortest_hops(edges: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """The transitive reduction. The edges into a node come before those out of it."""
+    ancestors: dict[str, set[str]] = defaultdict(set)
+    for target, same in itertools.groupby(edges, lambda edge: edge[1]):
+        origins = [origin for origin, _ in same]
+        implied = set[str]().union(*(ancestors[origin] for origin in origins))
+        ancestors[target] = implied.union(origins)
+        yield from ((origin, target) for origin in origins if origin not in implied)
+
+
 def _few(bundles: list[summary.Bundle], name: str) -> list[summary.Bundle]:
     if len(bundles) <= _MOST_BUNDLES:
         return bundles
@@ -252,9 +269,13 @@ def _name(eqn: JaxprEqn) -> str:
     return f"{eqn.primitive.name} of {words.count(inside, 'operation')}{trips}"
 
 
-def _names(names: Iterable[str]) -> list[str]:
-    unbroken = (name.replace(" (", "\xa0(").replace(" more", "\xa0more") for name in words.tally(names, 6))
-    rows = textwrap.wrap(", ".join(unbroken), 22, break_long_words=False, break_on_hyphens=False)
+def _names(eqns: Sequence[JaxprEqn]) -> list[str]:
+    """Rows of names. If there is no room for all, the least simple come first."""
+    if len({eqn.primitive for eqn in eqns}) > _MOST_NAMES:
+        eqns = sorted(eqns, key=lambda eqn: -catalogue.KINDS.index(catalogue.kind(eqn)))
+    names = words.tally(map(_name, eqns), _MOST_NAMES)
+    unbroken = ", ".join(re.sub(r" (?=\(|more|op|trip)", "\xa0", name) for name in names)
+    rows = textwrap.wrap(unbroken, 24, break_long_words=False, break_on_hyphens=False)
     return [_text(row.replace("\xa0", " ")) for row in rows]
 
 

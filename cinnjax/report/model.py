@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
@@ -25,33 +25,42 @@ def operations(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
     return (eqn for eqn in jaxprs.walk(eqns) if eqn.primitive is not constant_p)
 
 
+class Launch(NamedTuple):
+    """A GPU kernel's shape. `threads` and `shared_bytes` are for each block."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One loop nest on a CPU, or one launch on a GPU. Each listing is made when it is first read."""
+    """One loop nest on a CPU, or one launch on a GPU. Each listing is made when it is read."""
 
     name: str
     schedule: str
     bytes_moved: int
-    _list: Callable[[str], Listing] = field(repr=False)
+    launch: Launch | None
+    _listings: Mapping[str, Callable[[], Listing]] = field(repr=False)
 
     @property
-    def unscheduled(self) -> Listing:
-        """The loop IR after fusion, before any loop is split, vectorised or threaded."""
-        return self._list("unscheduled")
+    def unscheduled(self) -> Listing | None:
+        """The loop IR after fusion, before any loop is split, vectorised or threaded. None on a GPU."""
+        return None if self.launch else self._listings["unscheduled"]()
 
     @property
     def loops(self) -> Listing:
         """The scheduled loop IR."""
-        return self._list("loops")
+        return self._listings["loops"]()
 
     @property
     def llvm(self) -> Listing:
-        return self._list("llvm")
+        return self._listings["llvm"]()
 
     @property
     def assembly(self) -> Listing:
         """The machine's assembly, or PTX."""
-        return self._list("assembly")
+        return self._listings["assembly"]()
 
 
 @dataclass(frozen=True, eq=False)

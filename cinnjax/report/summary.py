@@ -96,8 +96,30 @@ def group_stages(group: GroupReport) -> Iterator[Stage]:
     yield Stage("StableHLO", "stablehlo", lambda: group.stablehlo)
 
 
-def kernel_stages(kernel: Kernel, platform: str) -> Iterator[Stage]:
-    yield Stage("loop IR", "unscheduled", lambda: kernel.unscheduled)
-    yield Stage("schedule", "loops", lambda: kernel.loops)
+def kernel_stages(kernel: Kernel) -> Iterator[Stage]:
+    if not kernel.launch:
+        yield Stage("loop IR", "unscheduled", lambda: kernel.unscheduled or Listing(""))
+    yield Stage("scheduled loop IR", "loops", lambda: kernel.loops)
     yield Stage("LLVM", "llvm", lambda: kernel.llvm)
-    yield Stage("PTX" if platform == "cuda" else "assembly", "assembly", lambda: kernel.assembly)
+    yield Stage("PTX" if kernel.launch else "assembly", "assembly", lambda: kernel.assembly)
+
+
+def costs(kernel: Kernel) -> str:
+    facts = [f"moves {words.size(kernel.bytes_moved)}"]
+    if launch := kernel.launch:
+        shared = f" with {words.size(launch.shared_bytes)} shared" if launch.shared_bytes else ""
+        facts.insert(0, f"{words.count(launch.blocks, 'block')} of {launch.threads} threads{shared}")
+    return "; ".join(facts)
+
+
+def fate(group: GroupReport) -> str:
+    """Why a group runs where it does."""
+    return f"{'cinnjax' if group.backend == 'native' else 'XLA'} runs it: {group.reason}"
+
+
+def foremost_groups(report: Report, limit: int | None) -> list[int]:
+    return words.foremost([(g.backend == "native", len(g.primitives)) for g in report.groups], limit)
+
+
+def foremost_kernels(group: GroupReport, limit: int | None) -> list[int]:
+    return words.foremost([kernel.bytes_moved for kernel in group.kernels], limit)

@@ -47,6 +47,11 @@ def some(items: Iterable[str], limit: int) -> list[str]:
     return listed if len(listed) <= limit else [*listed[: limit - 1], f"{len(listed) - limit + 1:,} more"]
 
 
+def foremost(weights: Sequence[Any], limit: int | None) -> list[int]:
+    """The positions of the `limit` largest weights, in their order."""
+    return sorted(sorted(range(len(weights)), key=weights.__getitem__, reverse=True)[:limit])
+
+
 def tally(names: Iterable[str], limit: int) -> list[str]:
     """Each name once, in order, with how often it comes."""
     return some((name if n == 1 else f"{name} ({n:,})" for name, n in Counter(names).items()), limit)

@@ -1,0 +1,31 @@
+"""Small programs whose groups the tests of the tools know."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+
+from tests.support import normal
+
+X = normal(96, 300)
+
+
+def two_groups(x):
+    shifted = jnp.exp(x - x.max(-1, keepdims=True))
+    ordered = jnp.sort(shifted)
+    squashed = jnp.tanh(ordered * 3)
+    return squashed / squashed.sum(-1, keepdims=True)
+
+
+def broken_loop(x):
+    def step(rows, scale):
+        rows = jnp.tanh(rows * scale) - rows.mean(-1, keepdims=True)
+        return jnp.sort(rows), None
+
+    return jax.lax.scan(step, x, jnp.float32([0, 0, 1, 2]))[0]
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    (number,) = (first + n for n, line in enumerate(lines) if text in line)
+    return number
