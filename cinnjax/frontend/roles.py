@@ -39,7 +39,7 @@ def assign(jaxpr: compat.Jaxpr, options: Options, platform: str, devices: int) -
     refused = {eqn: refusal for eqn in eqns if (refusal := _refusal(eqn, options, platform, devices))}
     refused |= _beside_products(eqns, results, refused)
     if options.backend == "auto":
-        refused |= _folded_constants(eqns, refused)
+        refused |= _beside_maps(eqns, refused) | _folded_constants(eqns, refused)
 
     members: set[JaxprEqn] = set()
     followers: set[JaxprEqn] = set()
@@ -127,6 +127,38 @@ def _is_absorbed(eqn: JaxprEqn) -> bool:
     """A product can swap its operands, but any other order of its result costs XLA a copy, and us nothing."""
     order = tuple(eqn.params.get("permutation", ()))
     return order[:-2] == tuple(range(len(order) - 2))
+
+
+def _beside_maps(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal]) -> dict[JaxprEqn, Refusal]:
+    """Stretches of nothing but cheap arithmetic that touch an element-wise operation of XLA's.
+
+    XLA runs them in that operation's loop, where a group would have to store what crosses over.
+    """
+    maps = {eqn for eqn in refused if _is_map(eqn) and eqn.primitive is not constant_p}
+    if not maps:
+        return {}
+    neighbours: dict[JaxprEqn, list[JaxprEqn]] = defaultdict(list)
+    makers = {var: eqn for eqn in eqns if eqn.primitive is not constant_p for var in eqn.outvars}
+    for eqn in eqns:
+        for maker in filter(None, map(makers.get, variables(eqn.invars))):
+            neighbours[eqn].append(maker)
+            neighbours[maker].append(eqn)
+
+    left, seen = [], set(refused)
+    for start in (eqn for touched in maps for eqn in neighbours[touched]):
+        stretch = [] if start in seen else [start]
+        seen.add(start)
+        for eqn in stretch:
+            stretch += [other for other in dict.fromkeys(neighbours[eqn]) if other not in seen]
+            seen.update(neighbours[eqn])
+        if all(eqn.primitive.name in _PATTERNS for eqn in stretch):
+            left += stretch
+    return {eqn: Refusal(eqn, "XLA fuses it with the element-wise operation beside it") for eqn in left}
+
+
+def _is_map(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    return name in ("complex", "conj", "imag", "real") or catalogue.SUPPORTED.get(name) == "element-wise"
 
 
 def _folded_constants(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal]) -> dict[JaxprEqn, Refusal]:

@@ -20,7 +20,7 @@ from cinnjax.ir import combiners
 from cinnjax.ir.dtypes import BOOL, I32
 from cinnjax.ir.expr import Expr, apply, const, convert, select
 from cinnjax.ir.folding import TRUE
-from cinnjax.ir.index import ZERO, Shape, clamp, ravel, within
+from cinnjax.ir.index import Shape, clamp, ravel, within
 from cinnjax.ir.rewrite import call
 
 # A window of so few taps is written out as a map.
@@ -147,20 +147,25 @@ def _convolution(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
         for d, flag in zip(n.kernel_spatial_dimensions, op.integers("window_reversal"), strict=False)
         if flag
     ]
-    lhs = arranged(lhs, [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions])
     kernel_order = [n.kernel_output_feature_dimension, n.kernel_input_feature_dimension]
     rhs = arranged(reverse(b, rhs, tuple(flipped)), kernel_order + n.kernel_spatial_dimensions)
     spatial = _window(op, rhs.shape[2:], "lhs_dilation", "rhs_dilation")
+    order = [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions]
+
+    def as_stored(batch: int, feature: int, others: Sequence[int]) -> Shape:
+        return tuple((batch, feature, *others)[order.index(d)] for d in range(len(order)))
+
+    # The operand is padded in its own layout, which is the one to keep if the padded array is stored.
     whole = _Window(
-        (1, 1, *spatial.sizes),
-        (1, 1, *spatial.strides),
-        (0, 0, *spatial.lows),
-        (1, 1, *spatial.spreads),
-        (1, 1, *spatial.dilations),
+        as_stored(1, 1, spatial.sizes),
+        as_stored(1, 1, spatial.strides),
+        as_stored(0, 0, spatial.lows),
+        as_stored(1, 1, spatial.spreads),
+        as_stored(1, 1, spatial.dilations),
     )
-    lhs = whole.padded(
-        b, lhs, const(0, dtype), [*lhs.shape[:2], *[op.shape[d] for d in n.output_spatial_dimensions]]
-    )
+    windows = [op.shape[d] for d in n.output_spatial_dimensions]
+    counts = as_stored(lhs.shape[order[0]], lhs.shape[order[1]], windows)
+    lhs = arranged(whole.padded(b, cast(b, lhs, dtype), const(0, dtype), counts), order)
     features, depth = rhs.shape[:2]
 
     def item(at: Indices, taps: Indices) -> list[Expr]:
@@ -168,8 +173,8 @@ def _convolution(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
         feature_group = feature // (features // op.integer("feature_group_count"))
         batch_group = feature // (features // op.integer("batch_group_count"))
         batch = batch_group * op.shape[n.output_batch_dimension] + at[n.output_batch_dimension]
-        corner = [batch, feature_group * depth + taps[-1], *[at[d] for d in n.output_spatial_dimensions]]
-        return [lhs[whole.source(corner, [ZERO, ZERO, *taps[:-1]])], rhs[(feature, taps[-1], *taps[:-1])]]
+        place = spatial.source([at[d] for d in n.output_spatial_dimensions], taps[:-1])
+        return [lhs[(batch, feature_group * depth + taps[-1], *place)], rhs[(feature, taps[-1], *taps[:-1])]]
 
     combiner = combiners.sum_of_products(dtype)
     return finished(

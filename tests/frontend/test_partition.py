@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 import cinnjax
 from cinnjax import importer
-from cinnjax.frontend import catalogue, compat, gain
+from cinnjax.frontend import catalogue, compat, gain, limits
 from tests.frontend.helpers import partition_of, reasons
 from tests.support import assert_close, normal
 
@@ -42,7 +42,7 @@ TAKEN = {
         array(8, 64, 56, 56),
     ),
     "few taps": (convolve(), array(8, 1, 99, 99), array(4, 1, 3, 3)),
-    "short sort": (jnp.argsort, array(999, 256)),
+    "short sort": (jnp.argsort, array(999, limits.SORT_LENGTH)),
     "short first axis": (lambda x: jnp.sort(x, 0), array(5, 999)),
     "short top_k": (lambda x: lax.top_k(x, 3), array(999, 64)),
     "long prefix": (jnp.cumsum, array(10**6)),
@@ -68,11 +68,11 @@ REFUSED = {
         "conv_general_dilated",
         "large conv",
         convolve(),
-        array(8, 16, 9, 9),
-        array(16, 16, 3, 3),
+        array(8, 512, 28, 28),
+        array(512, 512, 3, 3),
     ),
-    "sort": ("sort", "long axis", jnp.sort, array(257)),
-    "top_k": ("top_k", "long axis", lambda x: lax.top_k(x, 3), array(2, 257)),
+    "sort": ("sort", "long axis", jnp.sort, array(limits.SORT_LENGTH + 1)),
+    "top_k": ("top_k", "long axis", lambda x: lax.top_k(x, 300), array(2, 9999)),
     "unstable sort": ("sort", "equal keys", lambda x: jnp.argsort(x, stable=False), array(9)),
     "cholesky": ("cholesky", "side 17", jnp.linalg.cholesky, array(17, 17)),
     "fft": ("fft", "library call", jnp.fft.fft, array(8)),
@@ -170,6 +170,13 @@ def test_transposes_and_casts_beside_a_product_stay_with_it():
     fn = lambda x, w: jnp.tanh((jnp.exp(x).T @ w.astype(np.float32)).T)
     partition = partition_of(fn, MATRIX, array(1024, 1024, dtype=np.float16))
     assert [group.primitives for group in partition.groups] == [("exp",), ("tanh",)]
+
+
+def test_cheap_arithmetic_beside_complex_numbers_stays_with_xla():
+    cheap = lambda x, y: abs(jnp.exp(lax.complex(x * y, x + y))) * 2 + 1
+    costly = lambda x, y: jax.nn.softmax(cheap(x, y))
+    assert partition_of(cheap, MATRIX, MATRIX).groups == ()
+    assert [group.primitives[:2] for group in partition_of(costly, MATRIX, MATRIX).groups] == [("mul", "add")]
 
 
 def test_work_sinks_to_the_group_that_uses_it():
