@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--all-widths", action="store_true", help="run every operation at every vector width")
+    parser.addoption("--all-harnesses", action="store_true", help="run all of JAX's primitive tests")
 
 
 def pytest_configure(config):

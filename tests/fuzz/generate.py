@@ -164,7 +164,8 @@ def sweep(s, x):
     if s.chance(25):
         which = s.choose(trip, inner.fit(last, (), "int32"))
         updated = f"lax.cond({which} % 3 > 0, lambda: {updated}, lambda: {carry})"
-    name, definition = _define(s, [trip, carry], inner, updated)
+    inner.statements.insert(0, Statement(f"{trip} = jnp.int32(counter)", (trip,)))
+    name, definition = _define(s, ["counter", carry], inner, updated)
     result = s.name()
     stop = f"{s.operand((), 'int32')} % {trips + 1}" if s.chance(30) else f"np.int32({trips})"
     call = f"lax.fori_loop(np.int32({s.choose(0, 1)}), {stop}, {name}, {start})"
