@@ -80,11 +80,11 @@ def compile_gpu(module: ir.Module, gpu: Gpu, donated: tuple[bool, ...], only_if_
     graph = simplify(import_module(module))
     rival = gpu_rival.estimate(graph, gpu)
     if only_if_faster and rival.launches <= 1:
-        raise Declined("no gain expected: XLA should need only one kernel for this")
+        raise Declined("no gain expected: nothing here forces XLA to make a second pass over the data")
     program = allocate(lower(graph, donated, gpu.l2_bytes // gpu.cores))
     plans = gpu_schedule.choose(program, gpu)
     gain = rival.cycles / max(1, sum(gpu_schedule.cycles(parts, gpu) for parts in plans))
-    launches = f"launches: {len(plans)}, against about {rival.launches}"
+    launches = f"launches: {len(plans)}, against at least {rival.launches}"
     verdict = f"an estimated {gain:.2g} times XLA's speed ({launches})"
     if only_if_faster and gain < _LEAST_GAIN:
         raise Declined(f"no gain expected: {verdict}")

@@ -41,7 +41,7 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """`arrays` has each array's type and size, with the group's inputs first. `outputs` numbers its results."""
+    """`arrays` has each array's type and size, the group's inputs first. `outputs` numbers its results."""
 
     arrays: list[tuple[str, int]]
     outputs: list[int]

@@ -18,6 +18,7 @@ from cinnjax.ir.loops import Body, Fold, For, Kind, Stmt, While, allocated, stat
 from cinnjax.ir.rewrite import substitute
 from cinnjax.schedule import gpu_nests
 from cinnjax.schedule.cost import size, traffic
+from cinnjax.schedule.gpu_jam import can_jam
 from cinnjax.schedule.gpu_nests import Items, Sharing
 from cinnjax.schedule.gpu_statements import VECTOR_BYTES, WARP
 from cinnjax.target import Gpu
@@ -29,16 +30,19 @@ WIDTHS = tuple(1 << power for power in range(10))
 LANES, _RESIDENT = 128, 1024
 
 # In cycles: an instruction that waits for the one before, and a load of which a few are in flight at once.
-_LATENCY, _WAIT = 3, 150
+_LATENCY, _WAIT = 3, 100
 
-# A cache line, what each one costs a warp in instructions, and the size of an array that stays in L1.
-_LINE, _PER_LINE, _CACHED_BYTES = 128, 3, 32 << 10
+# A cache line, and what each one costs a warp in instructions.
+_LINE, _PER_LINE = 128, 3
+
+# The size of an array that stays in L1, and how many times shorter the wait for it is.
+_CACHED_BYTES, _CACHED_GAIN = 32 << 10, 8
 
 # In instructions: one step of a merge across threads, passing between warps, and sharing a loop at all.
 _SHUFFLE, _BARRIER, _SHARING = 8, 30, 12
 
-# A thread's share of a row stays in registers up to this length. Each further doubling costs this much.
-_IN_REGISTERS, _BEYOND = 16, 0.15
+# The registers that a thread can give to its part of one array, and of all arrays.
+_ARRAY_BYTES, _REGISTER_BYTES = 128, 384
 
 # The most iterations that a thread takes side by side, and the code size that they may come to.
 _MOST_VECTOR, _VECTOR_SIZE = 8, 1200
@@ -75,7 +79,7 @@ class Planner:
     gpu: Gpu
     _items: dict[Stmt, list[Items]] = field(default_factory=dict)
     _spreads: dict[tuple[For, Items], list[Spread]] = field(default_factory=dict)
-    _profiles: dict[Body, tuple[int, list[Expr]]] = field(default_factory=dict)
+    _profiles: dict[Body, tuple[int, list[Expr], list[Expr]]] = field(default_factory=dict)
     _plans: dict[tuple[Items, int], Plan] = field(default_factory=dict)
 
     def best(self, stmt: Stmt, widths: Sequence[int] = WIDTHS) -> Plan:
@@ -93,18 +97,22 @@ class Planner:
 
     def _plan(self, items: Items, width: int, vector: int) -> Plan:
         loop = items.loop
-        each_core = max(width, loop.axis.extent // vector * width / self.gpu.cores)
-        issue, wait = max(_LATENCY, each_core / LANES), _WAIT * max(1, each_core / _RESIDENT)
-        count = _Count(self, items, allocated(loop.body), width, issue, wait)
+        gpu, threads, moved = self.gpu, loop.trips // vector * width, traffic(loop)
+        in_flight = moved * min(1, gpu.cores * _RESIDENT / threads)
+        far = threads / gpu.bytes_per_cycle * in_flight / (in_flight + gpu.l2_bytes)
+        local = allocated(loop.body)
+        rows = sum(b.size >= WARP and (b in local or _sweeps(loop, b) > 1) for b in loop.accesses)
+        room = min(_ARRAY_BYTES, _REGISTER_BYTES / max(1, rows))
+        count = _Count(self, items, local, width, max(width, threads / gpu.cores), far, room)
         if width == 1:
             count = replace(count, across=loop.axis, vector=vector)
         spreads: dict[For, Spread] = {}
-        busy = count.body(loop.body, spreads) * vector + _SHARING * issue
+        busy = count.body(loop.body, spreads) * vector + count.issue(_SHARING)
         if width > 1 and not spreads:
             busy = math.inf
-        memory = traffic(loop) / self.gpu.bytes_per_cycle
-        # The two overlap, though never quite, and that settles ties.
-        return Plan(items, width, vector, spreads, max(busy, memory) + min(busy, memory) / 10)
+        # Work and traffic overlap, though never quite.
+        least, most = sorted([busy, moved / gpu.bytes_per_cycle])
+        return Plan(items, width, vector, spreads, most + least / 4)
 
     def spreads(self, loop: For, items: Items) -> list[Spread]:
         if (loop, items) not in self._spreads:
@@ -116,23 +124,20 @@ class Planner:
             ]
         return self._spreads[loop, items]
 
-    def profile(self, body: Body) -> tuple[int, list[Expr]]:
-        """The instructions and the accesses of the statements themselves."""
+    def profile(self, body: Body) -> tuple[int, list[Expr], list[Expr]]:
+        """The instructions, reads and writes of the statements themselves."""
         if body not in self._profiles:
             nodes = dict.fromkeys(node for stmt in body for node in stmt.nodes)
             steps = [node for s in body if isinstance(s, Fold) for node in walk(s.combiner.step.results)]
             count = sum(weight(node) for node in (*nodes, *steps) if node.op not in ("load", "linear"))
             stores = [target for stmt in body if not isinstance(stmt, Fold) for target in stmt.targets]
-            self._profiles[body] = count, [node for node in nodes if node.op == "load"] + stores
+            self._profiles[body] = count, [node for node in nodes if node.op == "load"], stores
         return self._profiles[body]
 
 
 def _vectors(loop: For) -> list[int]:
     """1, and the number of iterations that fills the widest access, if some access can be one."""
-    inner = [s for outer in loop.body for body in outer.bodies for s in statements(body)]
-    if any(isinstance(s, Fold) and s.combiner.in_order for s in inner):
-        return [1]  # an inner loop would take the items out of their order
-    if any(isinstance(s, While) for s in statements(loop.body)):
+    if not can_jam(loop):
         return [1]
     local, code, best = allocated(loop.body), size(loop.body), 1
     for buffer, offsets in loop.accesses.items():
@@ -151,20 +156,32 @@ def _aligned(offsets: Sequence[Expr], loop: For, vector: int) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class _Count:
-    """Counts one thread's cycles. Neighbours are `vector` apart along `across`, once that is set."""
+    """Counts one thread's cycles, where each core has `crowd` threads to run.
+
+    Inside a shared loop, neighbours are `vector` apart along `across`, and each has `share` iterations.
+    `far` is what a byte costs if it must come back from memory, when L2 has lost it. A thread has
+    `room` for so many bytes of each array in its registers.
+    """
 
     planner: Planner
     items: Items
     local: set[Buffer]
     width: int
-    issue: float
-    wait: float
+    crowd: float
+    far: float
+    room: float
     across: Expr | None = None
     vector: int = 1
+    share: int = 1
+
+    def issue(self, instructions: float, slots: float = 0) -> float:
+        """`slots` are further instructions' worth of the core's time, which no thread waits for."""
+        return max(instructions * _LATENCY, (instructions + slots) * self.crowd / LANES)
 
     def body(self, body: Body, spreads: dict[For, Spread], loop: For | None = None) -> float:
-        instructions, accesses = self.planner.profile(body)
-        total = instructions * self.issue + sum(self.access(element, loop) for element in accesses)
+        instructions, reads, writes = self.planner.profile(body)
+        total = self.issue(instructions) + sum(self.access(element, loop, _WAIT) for element in reads)
+        total += sum(self.access(element, loop, 0) for element in writes)
         for stmt in body:
             if isinstance(stmt, For):
                 cycles, chosen = min(self.ways(stmt), key=lambda way: way[0])
@@ -177,39 +194,49 @@ class _Count:
 
     def ways(self, loop: For) -> Iterator[tuple[float, dict[For, Spread]]]:
         inside: dict[For, Spread] = {}
-        yield loop.trips * (self.body(loop.body, inside, loop) + self.issue * (loop.trips > 4)), inside
+        yield loop.trips * (self.body(loop.body, inside, loop) + self.issue(loop.trips > 4)), inside
         if self.across is None:
             for spread in self.planner.spreads(loop, self.items):
                 yield self.shared(spread), {loop: spread}
 
     def shared(self, spread: Spread) -> float:
-        sharing, loop = spread.sharing, spread.sharing.loop
-        tiles = math.ceil(loop.trips / (self.width * spread.vector))
-        each = replace(self, across=loop.axis, vector=spread.vector).body(loop.body, {}, loop)
-        share = tiles * spread.vector
-        crowding = 1 + _BEYOND * max(0, math.log2(share / _IN_REGISTERS))
+        sharing, loop, vector = spread.sharing, spread.sharing.loop, spread.vector
+        tiles = math.ceil(loop.trips / (self.width * vector))
+        each = replace(self, across=loop.axis, vector=vector, share=tiles * vector).body(loop.body, {}, loop)
         merges = sum(found.size * len(found.fold.accumulators) for found in sharing.folds)
         merges += 2 * tiles * sum(len(fold.accumulators) for fold in sharing.prefixes)
         merge = _SHUFFLE * math.log2(self.width) + _BARRIER * (self.width > WARP)
-        return share * each * crowding + (merges * merge + _SHARING) * self.issue
+        return tiles * vector * each + self.issue(merges * merge + _SHARING)
 
-    def access(self, element: Expr, loop: For | None) -> float:
-        buffer, (offset,) = element.attr, element.args
+    def access(self, element: Expr, loop: For | None, wait: float) -> float:
+        buffer, (offset,), outer = element.attr, element.args, self.items.loop
+        bytes_each, wait = buffer.dtype.bytes, wait * max(1, self.crowd / _RESIDENT)
+        threads = 1 if self.across is None else self.width
+        if buffer in self.local and buffer.bytes <= self.room * threads:
+            return 0
+        # All threads repeat the access, so they wait for whichever of them writes.
+        meeting = self.issue(_BARRIER / 4) * (threads < self.width and buffer in outer.writes)
         if buffer in self.local:
-            fits = buffer.size <= 2 * _IN_REGISTERS * self.width
-            return self.issue * (buffer.size > 1) if fits else _PER_LINE * self.issue + self.wait / 4
+            return meeting + self.issue(1, _PER_LINE) + wait / 4 + self.far * bytes_each
         gathers = bool(loads([offset]))
         if loop and loop.axis not in offset.axes and not gathers and len(loop.accesses[buffer]) == 1:
-            return self.issue / 4  # it stays in a register
-        item, bytes_each = self.items.loop.axis, buffer.dtype.bytes
-        apart = math.inf if gathers else step(offset, item)
-        along = apart if self.across is item else 0 if self.across is None else step(offset, self.across)
-        lanes = WARP if self.across is item else min(self.width, WARP)
+            return meeting  # it stays in a register
+
+        apart = math.inf if gathers else step(offset, outer.axis)
+        along = apart if self.across is outer.axis else 0 if self.across is None else step(offset, self.across)
+        lanes = WARP if self.across is outer.axis else min(self.width, WARP)
         lines = _lines(lanes, along * self.vector * bytes_each) * _lines(WARP // lanes, apart * bytes_each)
-        cycles = (1 + _PER_LINE * lines) * self.issue + self.wait / (
-            8 if buffer.bytes <= _CACHED_BYTES else 1
-        )
-        return float(cycles / self.vector if along <= 1 else cycles)
+        cycles = self.issue(1, _PER_LINE * lines) + wait / (_CACHED_GAIN if buffer.bytes <= _CACHED_BYTES else 1)
+        cycles /= self.vector if along <= 1 else 1
+        sweeps = _sweeps(outer, buffer)
+        if threads > 1 and self.share * bytes_each <= self.room:
+            return cycles / sweeps  # only the first goes to memory
+        return float(meeting + cycles + (apart > 0) * self.far * bytes_each * (1 - 1 / sweeps))
+
+
+def _sweeps(loop: For, buffer: Buffer) -> int:
+    """How many different loops go over the buffer."""
+    return len({offset.axes for offset in loop.accesses[buffer]})
 
 
 def _lines(threads: int, stride: float) -> float:

@@ -10,9 +10,16 @@ from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import INDEX
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.index import linear, terms
-from cinnjax.ir.loops import Alloc, Body, For, If, Stmt, Store, allocated, bottom_up, rewritten
+from cinnjax.ir.loops import Alloc, Body, Fold, For, If, Stmt, Store, While, statements, allocated, bottom_up, rewritten
 from cinnjax.ir.rewrite import Rewrite, rewriter
 from cinnjax.schedule.gpu_statements import Stores
+
+
+def can_jam(loop: For) -> bool:
+    """An inner loop would take a fold's items out of their order, and copies of a `While` run in turn."""
+    inner = [s for outer in loop.body for body in outer.bodies for s in statements(body)]
+    in_order = any(isinstance(s, Fold) and s.combiner.in_order for s in inner)
+    return not in_order and not any(isinstance(s, While) for s in statements(loop.body))
 
 
 class Jam:

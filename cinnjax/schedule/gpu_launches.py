@@ -20,10 +20,8 @@ from cinnjax.ir.rewrite import rewriter
 from cinnjax.schedule import gpu_nests, reshape
 from cinnjax.schedule.cost import traffic
 from cinnjax.schedule.gpu_cost import Planner
+from cinnjax.schedule.gpu_recompute import without_long_rows, without_scalars
 from cinnjax.schedule.privatise import shared_folds
-
-# A scalar of at most so many instructions is computed by every thread that needs it, which saves a launch.
-_REPEATED_SCALAR = 200
 
 # The numbers of chunks, for each core, among which a reduction chooses.
 _CHUNKS_FOR_EACH_CORE = (0.25, 1, 2, 4, 8, 32, 256)
@@ -47,7 +45,8 @@ class Part:
 
 def pack(program: Program, planner: Planner) -> list[list[Body]]:
     """The parts of each launch."""
-    body = bottom_up(_without_scalars(program), reshape.coalesce)
+    outside = {*program.inputs, *program.outputs}
+    body = bottom_up(bottom_up(without_scalars(program.body, outside), reshape.coalesce), without_long_rows)
     steps = [new for stmt in body if not isinstance(stmt, Alloc) for new in _in_chunks(stmt, planner)]
     owners: list[Part] = []
     for stmt, earlier in zip(steps, dependencies([Stage({}, (stmt,)) for stmt in steps]), strict=True):
@@ -64,7 +63,6 @@ def pack(program: Program, planner: Planner) -> list[list[Body]]:
 
     parts = list(dict.fromkeys(owners))
     users = Counter(b for part in parts for b in {b for stmt in part.body for b in stmt.accesses})
-    outside = {*program.inputs, *program.outputs}
     levels = defaultdict(list)
     for part in parts:
         own = [b for stmt in part.body for b in stmt.writes if users[b] == 1 and b not in outside]
@@ -74,35 +72,14 @@ def pack(program: Program, planner: Planner) -> list[list[Body]]:
     return [launch for level in sorted(levels) for launch in _within_limit(levels[level])]
 
 
-def _without_scalars(program: Program) -> Body:
-    """t = f(x[0]); for i: y[i] = g(t)    ->    for i: y[i] = g(f(x[0]))"""
-    writers = defaultdict(list)
-    for n, stmt in enumerate(program.body):
-        for buffer in stmt.writes:
-            writers[buffer].append(n)
-    values: dict[Expr, Expr] = {}
-    resolve, body = rewriter(finish=lambda load: values.get(load, load)), list[Stmt]()
-    for n, old in enumerate(program.body):
-        if isinstance(old, Store) and old.target.attr.size == 1 and writers[old.target.attr] == [n]:
-            value = resolve(old.value)
-            stable = all(at < n for load in loads([value]) for at in writers[load.attr])
-            cheap = sum(map(weight, walk([value]))) <= _REPEATED_SCALAR
-            if stable and cheap and old.target.attr not in (*program.inputs, *program.outputs):
-                values[old.target] = value
-                continue
-        body += rewritten([old], resolve) if values else [old]
-    return tuple(body)
-
-
 def _in_chunks(stmt: Stmt, planner: Planner) -> Body:
     """The statement, or the two steps of its reduction if that is quicker."""
-    gpu, best, result = planner.gpu, planner.best(stmt).cycles, (stmt,)
+    gpu, best = planner.gpu, planner.best(stmt).cycles
+    result: Body = (stmt,)
     if best <= gpu.launch_cycles:
         return result
     for outer, loop in gpu_nests.reductions(stmt):
-        each = sum(
-            found.size * x.dtype.bytes for found in shared_folds(loop) for x in found.fold.accumulators
-        )
+        each = gpu_nests.accumulator_bytes(shared_folds(loop))
         counts = [math.ceil(share * gpu.cores / outer.trips) for share in _CHUNKS_FOR_EACH_CORE]
         for length in dict.fromkeys(_chunk_length(loop.trips, count) for count in counts):
             chunks = math.ceil(loop.trips / length)
@@ -112,7 +89,7 @@ def _in_chunks(stmt: Stmt, planner: Planner) -> Body:
             merges = bottom_up(split.merges, reshape.coalesce)
             merging = max([planner.best(merge).cycles for merge in merges], default=0)
             if (cycles := planner.best(split.main).cycles + gpu.launch_cycles + merging) < best:
-                best, result = cycles, (split.main, *merges)  # type: ignore[assignment]
+                best, result = cycles, (split.main, *merges)
     return result
 
 

@@ -28,8 +28,8 @@ from cinnjax.ir.rewrite import substitute
 from cinnjax.schedule.privatise import Shared, privatise, shared_folds
 from cinnjax.schedule.reshape import collapse, only_loop
 
-# A thread keeps at most this many accumulators for a loop that its team shares.
-_MOST_ACCUMULATORS = 128
+# The registers that a thread may give to the accumulators of a loop that its team shares.
+_ACCUMULATOR_BYTES = 256
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -115,6 +115,10 @@ def _widenings(loop: For) -> Iterator[For]:
         yield (loop := collapse(*loops[:2]))
 
 
+def accumulator_bytes(folds: Sequence[Shared]) -> int:
+    return sum(found.size * total.dtype.bytes for found in folds for total in found.fold.accumulators)
+
+
 def sharings(loop: For, owned: Collection[Buffer]) -> Iterator[Sharing]:
     """A merge touches every element that its fold might, so a scatter's target must be the team's own."""
     if loop.span or loop.kind not in (Kind.PARALLEL, Kind.REDUCTION, Kind.SERIAL):
@@ -122,7 +126,7 @@ def sharings(loop: For, owned: Collection[Buffer]) -> Iterator[Sharing]:
     for wide in _widenings(loop):
         folds = shared_folds(wide)
         prefixes = _prefixes(wide, folds) if wide.kind is Kind.SERIAL else []
-        if prefixes is None or sum(s.size * len(s.fold.accumulators) for s in folds) > _MOST_ACCUMULATORS:
+        if prefixes is None or accumulator_bytes(folds) > _ACCUMULATOR_BYTES:
             continue
         strays = [s for s in folds if any(atom.op != "axis" for atom in s.atoms)]
         if all(total.attr in owned for s in strays for total in s.fold.accumulators):

@@ -33,7 +33,7 @@ from cinnjax.ir.loops import (
 from cinnjax.ir.rewrite import rewriter
 from cinnjax.schedule.gpu_collectives import Team
 from cinnjax.schedule.gpu_cost import Spread
-from cinnjax.schedule.gpu_jam import Jam
+from cinnjax.schedule.gpu_jam import Jam, can_jam
 from cinnjax.schedule.gpu_statements import Barrier
 from cinnjax.schedule.privatise import privatise
 
@@ -56,7 +56,7 @@ class TeamCode:
 
 def in_team(body: Body, spreads: Mapping[For, Spread], team: Team) -> TeamCode:
     prefixes: set[Buffer] = set()
-    body = _mark(body, spreads, team, prefixes)
+    body = _mark(body, _alike(spreads), team, prefixes)
     temporaries = [s.buffer for s in _repeated(body) if isinstance(s, Alloc) and s.buffer not in team.own]
     dealt, common = _classify(body, temporaries, team)
     private = {s.buffer for s in statements(body) if isinstance(s, Alloc)} - set(common)
@@ -69,6 +69,17 @@ def in_team(body: Body, spreads: Mapping[For, Spread], team: Team) -> TeamCode:
         return _share(stmt, team, prefixes) if isinstance(stmt, For) and _is_shared(stmt) else (stmt,)
 
     return TeamCode(bottom_up(body, expand), tuple(common))
+
+
+def _alike(spreads: Mapping[For, Spread]) -> dict[For, Spread]:
+    """Loops of one length take one vector, so that each thread meets the same elements in all of them."""
+    widest: dict[int, int] = defaultdict(int)
+    for spread in spreads.values():
+        widest[spread.sharing.loop.trips] = max(widest[spread.sharing.loop.trips], spread.vector)
+    return {
+        loop: replace(spread, vector=widest[spread.sharing.loop.trips]) if can_jam(spread.sharing.loop) else spread
+        for loop, spread in spreads.items()
+    }
 
 
 def _is_shared(stmt: Stmt) -> bool:

@@ -42,7 +42,8 @@ STACK_BYTES = 1024
 
 
 def in_registers(body: Body) -> Body:
-    body = bottom_up(bottom_up(body, _unroll), _keep)
+    private = allocated(body)
+    body = bottom_up(bottom_up(body, _unroll), lambda stmt: _keep(stmt, private))
     private = allocated(body)
     return bottom_up(body, lambda stmt: _in_blocks(stmt, private))
 
@@ -56,7 +57,7 @@ def _unroll(stmt: Stmt) -> Body:
     return (stmt,)
 
 
-def _keep(stmt: Stmt) -> Body:
+def _keep(stmt: Stmt, private: Collection[Buffer]) -> Body:
     """for j: y[i] += f(j)    ->    t = y[i]; (for j: t += f(j)); y[i] = t
 
     Only elements that the thread writes on every trip, and with no barrier, are sure to be its own.
@@ -70,7 +71,8 @@ def _keep(stmt: Stmt) -> Body:
     after: list[Stmt] = []
     for buffer in stmt.writes:
         offsets = stmt.accesses[buffer]
-        if buffer in local or len(offsets) > _MOST_KEPT or all(offset.op == "const" for offset in offsets):
+        in_register = buffer in private and all(offset.op == "const" for offset in offsets)
+        if in_register or buffer in local or len(offsets) > _MOST_KEPT:
             continue
         fixed = axes.isdisjoint(offsets[0].axes) and not loads(offsets[:1])
         if fixed and all((x - offsets[0]).op == "const" and buffer[x] in always for x in offsets):
@@ -85,22 +87,42 @@ def _keep(stmt: Stmt) -> Body:
 
 
 def _in_blocks(stmt: Stmt, private: Collection[Buffer]) -> Body:
-    """Cuts a long sum into blocks, each with its own accumulators, so that it does not drift."""
+    """Cuts a long sum into blocks, each with its own accumulators, so that it does not drift.
+
+    Where there is no barrier, the elements that a thread folds into are its own for the whole loop.
+    """
     if not isinstance(stmt, For) or stmt.kind is not Kind.REDUCTION:
         return (stmt,)
+    alone = not any(isinstance(s, Barrier) for s in statements(stmt.body))
     sums = [
         found
         for found in shared_folds(stmt)
-        if found.fold.combiner.drifts and found.fold.accumulators[0].attr in private and not found.scatters
+        if found.fold.combiner.drifts
+        and all(atom.op == "axis" for atom in found.atoms)
+        and (alone or found.fold.accumulators[0].attr in private)
     ]
     chain = max([_chain(stmt.body, found.fold.accumulators[0].attr) for found in sums], default=1)
-    length = max(1, _LONGEST_SUM // chain)
+    length = max(2, _LONGEST_SUM // chain)
     if not sums or stmt.trips <= 2 * length:
         return (stmt,)
     outer, inner = reshape.blocks(stmt, length)
-    own = privatise(inner.body, sums)
-    block = (*own.allocs, *bottom_up(own.start, _unroll), replace(inner, body=own.body))
-    return (replace(outer, body=(*block, *bottom_up(own.merge, _unroll)), kind=Kind.SERIAL),)
+    own, guards = privatise(inner.body, sums), _fixed_guards(stmt)
+    merge = [If(guards[found.fold], (part,)) for found, part in zip(sums, own.merge, strict=True)]
+    start, end = (bottom_up(rewritten(part, lambda x: x), _unroll) for part in (own.start, merge))
+    return _in_blocks(replace(outer, body=(*own.allocs, *start, replace(inner, body=own.body), *end)), private)
+
+
+def _fixed_guards(loop: For) -> dict[Stmt, Expr]:
+    """For each statement, what must hold for a thread ever to reach it, of what the loop does not change."""
+    axes = {s.axis for s in statements([loop]) if isinstance(s, For)}
+    guards: dict[Stmt, Expr] = {loop: TRUE}
+    for stmt in statements([loop]):
+        for arm, body in enumerate(stmt.bodies):
+            guard = guards[stmt]
+            if isinstance(stmt, If) and axes.isdisjoint(stmt.condition.axes) and not loads([stmt.condition]):
+                guard &= ~stmt.condition if arm else stmt.condition
+            guards.update(dict.fromkeys(body, guard))
+    return guards
 
 
 def _chain(body: Body, total: Buffer) -> int:

@@ -10,11 +10,11 @@ from unittest import mock
 import jax
 
 from cinnjax import pipeline_gpu
-from cinnjax.codegen import llvm
 from cinnjax.frontend import platforms
 from cinnjax.runtime import cache, cpu, gpu, handler, linker
 from cinnjax.target import Gpu
-from tests.gpu.emulator import Fault, Kernel
+from tests.gpu.arbitrary import arbitrary_schedules
+from tests.gpu.emulator import Fault, Kernel, host_object
 
 H100 = Gpu()
 
@@ -71,7 +71,7 @@ def _register(run):
   ret void
 }}"""
     with cpu._lock:
-        code = llvm.emit_object(text + handler.entry_source(host), host)
+        code = host_object(text + handler.entry_source(host))
         address = linker.link(code, [handler.ENTRY], cpu._shared_code(host))[handler.ENTRY]
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
     return name
@@ -114,3 +114,11 @@ def emulated(target=H100, edit=lambda text: text):
     finally:
         if record.faults:
             raise record.faults[0]
+
+
+@contextlib.contextmanager
+def variously_emulated(turn):
+    """Schedules for an H100, for a tiny GPU and by chance take turns."""
+    chance = arbitrary_schedules(turn) if turn % 4 >= 2 else contextlib.nullcontext()
+    with chance, emulated(TINY if turn % 4 else H100) as record:
+        yield record

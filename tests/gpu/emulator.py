@@ -11,9 +11,9 @@ import re
 import threading
 
 import greenlet
+import llvmlite.binding as llvm
 import numpy as np
 
-from cinnjax.codegen import llvm
 from cinnjax.runtime import linker, machine
 
 WARP = 32
@@ -44,7 +44,7 @@ define internal void @poison(ptr %at, i64 %bytes) {
   ret void
 }
 ; A faulty access is noted, and goes to spare memory.
-define internal ptr @checked(ptr %at, i64 %offset, i64 %last, i64 %mask) alwaysinline {
+define internal ptr @checked(ptr %at, i64 %offset, i64 %last, i64 %mask) {
   %negative = icmp slt i64 %offset, 0
   %beyond = icmp sgt i64 %offset, %last
   %outside = or i1 %negative, %beyond
@@ -153,13 +153,28 @@ done:
 }}"""
 
 
+def host_object(text):
+    """Unoptimised, as most kernels run only twice."""
+    cpu = machine.detect()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    options = {"cpu": cpu.model, "features": cpu.features, "opt": 0, "reloc": "pic", "codemodel": "small"}
+    with (
+        llvm.Target.from_triple(cpu.triple).create_target_machine(**options) as target,
+        llvm.parse_assembly(f'target datalayout = "{target.target_data}" {text}', llvm.create_context()) as module,
+    ):
+        module.triple = cpu.triple
+        module.verify()
+        return target.emit_object(module)
+
+
 class Kernel:
     def __init__(self, text):
         _, parameters, threads = _KERNEL.search(text).groups()
         self.threads = int(threads)
         self.sizes = [int(size) for size in re.findall(r"dereferenceable\((\d+)\)", parameters)]
         self.meets = bool(re.search(r"@llvm.nvvm.(bar|shfl)", text))
-        code = llvm.emit_object(_PRELUDE + _for_host(text) + _entry_points(text), machine.detect())
+        code = host_object(_PRELUDE + _for_host(text) + _entry_points(text))
         with _lock:
             addresses = linker.link(code, ["state", "new_block", "threads"], {})
         self.state = _State.from_address(addresses["state"])

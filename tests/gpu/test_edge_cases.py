@@ -1,0 +1,20 @@
+"""Every edge case of the numeric contract again, on the emulated GPU."""
+
+import zlib
+
+import pytest
+
+from tests import test_edge_cases_numerics, test_edge_cases_operators, test_edge_cases_shapes, test_edge_cases_state
+from tests.gpu.emulated import variously_emulated
+
+# This one is about the CPU's threads and cache, in processes of its own.
+_CPU_ONLY = "test_fork_and_a_cache_filled_with_another_core_count"
+
+for module in (test_edge_cases_numerics, test_edge_cases_operators, test_edge_cases_shapes, test_edge_cases_state):
+    globals().update({name: x for name, x in vars(module).items() if name.startswith("test_") and name != _CPU_ONLY})
+
+
+@pytest.fixture(autouse=True)
+def on_the_emulator(request):
+    with variously_emulated(zlib.crc32(request.node.name.encode())):
+        yield
