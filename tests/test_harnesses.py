@@ -1,4 +1,4 @@
-"""A sample of the primitive tests that JAX ships in its wheel, against `jax.jit`. `--all-harnesses` runs all."""
+"""A sample of the primitive tests that JAX ships, against `jax.jit`. `--all-harnesses` runs all."""
 
 import collections
 import warnings
@@ -7,7 +7,6 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from tests.support import assert_equal, lower_natively
 

@@ -77,6 +77,7 @@ class Builder:
         self.scope = self.floor = Scope()
         self.nodes: list[Node] = []
         self.homes: dict[Buffer | Expr, Scope] = {}
+        self.makers: dict[Buffer, Node] = {}
         self.tensors: dict[Value, Tensor] = {}
         self._made: dict[Hashable, Node] = {}
 
@@ -114,6 +115,7 @@ class Builder:
 
     def record(self, node: Node) -> None:
         self.nodes.append(node)
+        self.makers.update(dict.fromkeys(node.results, node))
         self.homes.update(dict.fromkeys(node.results, node.scope))
 
     def define(self, shape: Shape, body: Expr, pieced: bool = False) -> Tensor:

@@ -21,6 +21,9 @@ from cinnjax.ir.graph import Compute, Update, coordinates, only_axes, position
 from cinnjax.ir.index import ZERO, Shape, clamp, from_integer, ravel, within
 from cinnjax.ir.rewrite import substitute
 
+# A select looks back over at most so many updates, which keeps a long program's import linear.
+_LONGEST_CHAIN = 16
+
 
 def update(
     b: Builder,
@@ -104,19 +107,41 @@ def _scatter(b: Builder, op: Op, *operands: Tensor) -> Tensor:
 def _select(b: Builder, op: Op, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     """A choice between an array and its update is a guarded update, which can be done in place.
 
-    `vmap` makes such a choice of every carry of a `while` and of every result of a `cond`. An update of more
-    than half the array is left alone: if it has other users, it would be done twice.
+    `vmap` makes such a choice of every carry of a `while` and of every result of a `cond`.
     """
     for changed, same, wanted in ((yes, no, True), (no, yes, False)):
-        node = changed.node
-        if not isinstance(node, Update) or node.base is not same.buffer:
-            continue
-        if 2 * math.prod(axis.extent for axis in node.axes) > changed.size:
-            continue
-        chosen = condition.scalar if condition.size == 1 else condition.flat(node.offset)
-        if isinstance(condition.node, Compute) and condition.node.body.op == "load" and condition.size > 1:
-            chosen = substitute({position(condition.size): node.offset})(condition.node.body)
-        guard = node.guard & (chosen if wanted else ~chosen)
-        fields = node.axes, node.offset, node.value, node.clashing, guard, node.combiner
-        return update(b, node.base, op.shape, *fields)
+        if chain := _small_updates(b, changed.buffer, same.buffer):
+            for node in chain:
+                chosen = _element(condition, node.offset)
+                guard = node.guard & (chosen if wanted else ~chosen)
+                fields = node.axes, node.offset, node.value, node.clashing, guard, node.combiner
+                same = update(b, same.buffer, op.shape, *fields)
+            return same
     return b.map(select, condition, yes, no)
+
+
+def _small_updates(b: Builder, new: Buffer, old: Buffer) -> list[Update]:
+    """The updates that lead from `old` to `new`, in order, if there are such and they touch at most half.
+
+    Larger ones are not worth guarding: if they have other users, they would be done twice.
+    """
+    chain, room = [], old.size // 2
+    while new is not old:
+        node = b.makers.get(new)
+        if not isinstance(node, Update) or node.base is None:
+            return []
+        room -= math.prod(axis.extent for axis in node.axes)
+        if room < 0 or len(chain) == _LONGEST_CHAIN:
+            return []
+        chain.append(node)
+        new = node.base
+    return chain[::-1]
+
+
+def _element(x: Tensor, offset: Expr) -> Expr:
+    """Looks through a view, so that a broadcast condition is read where it came from."""
+    if x.size == 1:
+        return x.scalar
+    if isinstance(x.node, Compute) and x.node.body.op == "load":
+        return substitute({position(x.size): offset})(x.node.body)
+    return x.flat(offset)

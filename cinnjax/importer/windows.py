@@ -1,4 +1,4 @@
-"""Sliding windows: pooling, its gradient, and convolutions. Each is a reduction over taps of a padded view."""
+"""Sliding windows: pooling, its gradient, and convolutions. Each reduces the taps of a padded view."""
 
 from __future__ import annotations
 
@@ -64,14 +64,14 @@ def _window(
 def _reduce_window(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
     window, combiner = _window(op, op.integers("window_dimensions")), recognise(op.regions[0])
     arrays, inits = accumulating(b, combiner, operands)
-    if (d := _prefix_dimension(window, arrays[0].shape, op.shape)) is not None:
-        # Padding is the initial value again, which changes nothing only if that is an identity.
-        if not combiner.merge or all(
-            i.op == "const" and i.value == e.value for i, e in zip(inits, combiner.identity, strict=True)
-        ):
-            flip = () if window.lows[d] else (d,)
-            totals = prefix(b, [reverse(b, x, flip) for x in arrays], d, inits, combiner)
-            return finished(b, op, [reverse(b, total, flip) for total in totals])
+    # Padding is the initial value again, which changes nothing only if that is an identity.
+    neutral = not combiner.merge or all(
+        i.op == "const" and i.value == e.value for i, e in zip(inits, combiner.identity, strict=True)
+    )
+    if neutral and (d := _prefix_dimension(window, arrays[0].shape, op.shape)) is not None:
+        flip = () if window.lows[d] else (d,)
+        totals = prefix(b, [reverse(b, x, flip) for x in arrays], d, inits, combiner)
+        return finished(b, op, [reverse(b, total, flip) for total in totals])
     arrays = [window.padded(b, x, init, op.shape) for x, init in zip(arrays, inits, strict=True)]
 
     def item(at: Indices, taps: Indices) -> list[Expr]:
@@ -96,7 +96,7 @@ def _prefix_dimension(window: _Window, before: Shape, after: Shape) -> int | Non
 
 @imports("select_and_scatter")
 def _select_and_scatter(b: Builder, op: Op, x: Tensor, source: Tensor, init: Tensor) -> list[Tensor]:
-    """Each window picks a tap. Each element then gathers from the windows that picked it, so nothing clashes."""
+    """Each window picks a tap. Each element gathers from the windows that picked it, so nothing clashes."""
     if not source.size:
         return [b.define(op.shape, init.scalar)]
     window, keeps = _window(op, op.integers("window_dimensions")), as_function(op.regions[0], "keeps")

@@ -162,6 +162,10 @@ def sweep(s, x):
     last = inner.within(inner.fit(last, item.shape, item.dtype), _CARRY_BOUND)
     updated = f"{carry}.at[{before}{near()}].{s.choose('set', 'set', 'max')}({last})"
     if s.chance(25):
+        updated += f".at[{before}{near()}].min({item})"
+    if s.chance(15):
+        updated = f"jnp.where({inner.operand(s.choose((), x.shape[-1:]), 'bool')}, {updated}, {carry})"
+    elif s.chance(25):
         which = s.choose(trip, inner.fit(last, (), "int32"))
         updated = f"lax.cond({which} % 3 > 0, lambda: {updated}, lambda: {carry})"
     inner.statements.insert(0, Statement(f"{trip} = jnp.int32(counter)", (trip,)))
@@ -226,6 +230,40 @@ def recurrence(s, x):
     start = f"jnp.zeros({x.shape[1:]}, {x.dtype!r})"
     text = f"lax.scan(lambda c, x: {step}, {start}, {x}, reverse={s.chance(30)})[{s.choose(1, 0)}]"
     return s.let(text, x.bound * (x.shape[0] + 1))
+
+
+@operation(2, linear=True)
+def lookups(s, x):
+    """A loop that reads a little of `x` on each trip. Its gradient is a small write to a large carry."""
+    require(x.size)
+    axis = s.axis(x)
+    at = s.cast(s.indices((s.extent(300),), x.shape[axis]), "int32")
+    x, before = s.summable(x, 2 * at.size + 2), ":, " * axis
+    read = s.choose(
+        f"{x}[{before}i]", f"{x}[{before}i] - {x}[{before}i + 1]", f"{x}.at[{before}i].get(mode='clip')"
+    )
+    start = f"jnp.zeros({x.shape[:axis] + x.shape[axis + 1 :]}, {x.dtype!r})"
+    require(x.size // x.shape[axis] * at.size <= s.room())
+    text = f"lax.scan(lambda c, i: ({s.choose('c + ', '')}{read}, c), {start}, {at})[{s.choose(0, 1)}]"
+    return s.let(text, x.bound * (2 * at.size + 2))
+
+
+@operation(2)
+def relax(s, x):
+    """A loop whose carry becomes a shifted sum of itself, so that it cannot be updated in place."""
+    require(x.size and x.kind != "b")
+    x, axis = s.within(x, 1), s.axis(x)
+    before, trips = ":, " * axis, s.choose(2, 3, 6, 7)
+    step = s.choose(
+        f"jnp.roll(c, 1, {axis}) - jnp.roll(c, -1, {s.axis(x)})",
+        f"jnp.flip(c, {axis}) + {x}",
+        f"c.at[{before}1:-1].set(c[{before}:-2] - c[{before}2:])",
+    )
+    stop = s.choose(trips, f"{s.operand((), 'int32')} % {trips + 1}")
+    if s.chance(30):
+        step = f"lambda _, pair: (lambda c, old: ({step} - old, c))(*pair)"
+        return s.let(f"lax.fori_loop(0, {stop}, {step}, ({x}, {x}))[{s.choose(0, 1)}]", 3**trips)
+    return s.let(f"lax.fori_loop(0, {stop}, lambda _, c: {step}, {x})", 2**trips)
 
 
 @operation(4)

@@ -31,10 +31,9 @@ def evaluate(jaxpr, *args):
             results = evaluate(called[0], *read(called[1]))
         elif name in _RULES:
             results = _RULES[name](eqn, *read(eqn.invars))
-            results = results if eqn.primitive.multiple_results else [results]
         else:
             results = eqn.primitive.bind(*read(eqn.invars), **eqn.params)
-            results = results if eqn.primitive.multiple_results else [results]
+        results = results if isinstance(results, list | tuple) else [results]
         for var, result in zip(eqn.outvars, results, strict=True):
             values[var] = _typed(result, compat.physical(var.aval))
     return read(inner.outvars)
@@ -309,7 +308,7 @@ _RULES |= {
     "stop_gradient": lambda eqn, x: x,
     "tile": lambda eqn, x: np.tile(x, eqn.params["reps"]),
     "transpose": lambda eqn, x: x.transpose(eqn.params["permutation"]),
-    "unstack": lambda eqn, x: np.moveaxis(x, eqn.params["axis"], 0),
+    "unstack": lambda eqn, x: list(np.moveaxis(x, eqn.params["axis"], 0)),
     "while": _while,
 }
 

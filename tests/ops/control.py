@@ -98,6 +98,8 @@ def _carries():
     yield case("batched scan gradient", jax.vmap(grad_of(_pendulum)), normal(67, 2), compare=ROUNDED)
     recomputed = jax.checkpoint(jax.vmap(_pendulum), prevent_cse=False)  # its barrier would be XLA's
     yield case("checkpointed gradient", grad_of(recomputed), normal(19, 2), compare=ROUNDED)
+    chosen = lambda i, x: jnp.where(x[i] > 0, x.at[i + 1].add(x[i]).at[i].set(1), x)
+    yield case("a choice of two updates", lambda x: lax.fori_loop(0, 99, chosen, x), whole(100))
     yield case("scan tangent", lambda y: jax.jvp(_pendulum, (y,), (y,)), normal(2), compare=ROUNDED)
     yield case("cond gradient", jax.vmap(grad_of(lambda x: _branch(x)[0] * x)), whole(37, 5))
     gamma = lambda seed, a: jax.random.gamma(jax.random.key(seed), a)
