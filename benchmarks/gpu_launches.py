@@ -20,9 +20,13 @@ from jax.experimental import topologies
 
 import cinnjax
 from benchmarks import programs
-from cinnjax.runtime import gpu, gpu_selftest
+from cinnjax.runtime import gpu
 
 HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+_on_one_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) .*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^  (?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)$", re.MULTILINE)
@@ -47,21 +51,21 @@ class Count:
 def h100():
     jax.devices()  # finds the plugins
     description = Path(__file__).with_name("gpu_h100.txtpb").read_text()
-    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[
+        0
+    ]
 
 
 @contextlib.contextmanager
 def as_if_tested():
     """With no device there can be no self-test, and every group would go to XLA."""
-    with mock.patch.object(gpu, "devices", lambda: [h100()]), mock.patch.object(gpu, "unfit", lambda _: None):
-        with mock.patch.object(gpu_selftest, "failure", lambda *_: None):
-            yield
+    with mock.patch.object(gpu, "devices", list), mock.patch.object(gpu, "unfit", lambda cards: None):
+        yield
 
 
 def count(function, *args):
     """`function` is jitted or fused."""
-    mesh = jax.sharding.Mesh([h100()], "device")
-    place = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    place = _on_one_device(h100())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), args)
     with as_if_tested():
         text = function.lower(*shapes).compile().as_text()
@@ -101,7 +105,9 @@ def main():
     options = parser.parse_args()
     if not HAS_PLUGIN:
         parser.error(f"it needs JAX's CUDA plugin: pip install jax-cuda13-plugin=={jax.__version__}")
-    print("| Program | XLA's launches | Ours | XLA's MB | Our MB | `auto` takes it |\n|---|--:|--:|--:|--:|---|")
+    print(
+        "| Program | XLA's launches | Ours | XLA's MB | Our MB | `auto` takes it |\n|---|--:|--:|--:|--:|---|"
+    )
     for name in programs.names(options.words):
         with programs.built(name, options.size) as (fn, args):
             xla, ours = count(jax.jit(fn), *args), count(cinnjax.fuse(fn, backend="native"), *args)

@@ -63,19 +63,20 @@ def _cpu_call(
 
 
 def _cuda_unserved() -> str | None:
-    from cinnjax.api import fuse
-    from cinnjax.runtime import gpu, gpu_selftest
+    from cinnjax.runtime import gpu
 
-    cards, natively = gpu.devices(), functools.partial(fuse, backend="native")
-    failures = (gpu_selftest.failure(card, natively) for card in cards)
-    return gpu.unfit(cards) or next(filter(None, failures), None)
+    return gpu.unfit(gpu.devices())
 
 
 def _cuda_compile(group: Group, module: ir.Module) -> compat.Rule:
-    from cinnjax.runtime import gpu
+    """The self-test waits for the first group that is taken, so a program with none never pays for it."""
+    from cinnjax.api import fuse
+    from cinnjax.runtime import gpu, gpu_selftest
 
     only_if_faster = group.options.backend == "auto"
     call = gpu.prepare(module, name=group.name, donated=group.donated, only_if_faster=only_if_faster)
+    for device in gpu.devices():
+        gpu_selftest.require(device, functools.partial(fuse, backend="native"))
     return functools.partial(_cuda_call, call)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextvars
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cinnjax.errors import Declined, FallbackWarning
 from cinnjax.runtime import cache
 
 Fuse = Callable[[Callable[..., Any]], Any]
@@ -25,12 +27,16 @@ def _loops(x: jax.Array) -> Any:
     def halve(n: jax.Array) -> Any:
         return lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, jnp.sin(s[1] + 1)), (n, n))[1]
 
-    return jax.vmap(halve)(jnp.abs(x))
+    return jax.vmap(halve)(jnp.abs(x)) + jnp.asarray(np.arange(19, dtype=np.float32) ** 2)[x.astype(np.int32)]
 
 
 def _rows_and_columns(x: jax.Array) -> Any:
     centred = x - x.max(1, keepdims=True)
     return centred, centred.sum(0), centred.argmin(1)
+
+
+def _running_totals(x: jax.Array) -> Any:
+    return lax.cummax(jnp.cumsum(x, 1), 1)
 
 
 def _exchanges(x: jax.Array) -> Any:
@@ -46,12 +52,14 @@ def _in_place(x: jax.Array) -> Any:
 
 PROGRAMS: dict[str, tuple[Callable[[jax.Array], Any], tuple[int, ...], type]] = {
     "loops in a thread": (_loops, (1000,), np.float32),
-    "rows in part of a warp": (lambda x: (x - x.sum(1, keepdims=True), x.argmax(1)), (4099, 24), np.float32),
-    "rows in a block, with column sums": (_rows_and_columns, (1021, 1028), np.float32),
-    "a full reduction": (lambda x: (x.sum(), x.argmax()), (400_001,), np.float64),
-    "running totals": (lambda x: lax.cummax(jnp.cumsum(x, 1), 1), (9, 1500), np.float32),
-    "shared memory": (_exchanges, (5, 300), np.float32),
-    "updates in place": (_in_place, (500, 512), np.float32),
+    "rows in part of a warp": (lambda x: (x - x.sum(1, keepdims=True), x.argmax(1)), (1027, 24), np.float32),
+    "rows in a block, with column sums": (_rows_and_columns, (301, 516), np.float32),
+    "a full reduction": (lambda x: (x.sum(), x.argmax()), (200_001,), np.float64),
+    "running totals in a warp": (_running_totals, (515, 100), np.float32),
+    "running totals in a block": (_running_totals, (9, 1500), np.float32),
+    "shared memory in a warp": (_exchanges, (11, 16), np.float32),
+    "shared memory in a block": (_exchanges, (5, 300), np.float32),
+    "updates in place": (_in_place, (100, 512), np.float32),
 }
 
 _testing = contextvars.ContextVar("testing", default=False)
@@ -59,23 +67,23 @@ _lock = threading.Lock()
 _failures: dict[str, str | None] = {}
 
 
-def failure(device: Any, fuse: Fuse) -> str | None:
-    """What went wrong on this model of device, or None. `fuse` must put a whole function on our kernels."""
+def require(device: Any, fuse: Fuse) -> None:
+    """Raises `Declined` if this model of device fails, and warns the first time. `fuse` must be native."""
     if _testing.get():
-        return None
+        return
     key = cache.key("self-test", device.device_kind, device.client.platform_version)
     with _lock:
-        if key not in _failures:
+        if key not in _failures and cache.load(key) is None:
             # The caller is lowering. A new thread knows nothing of its traces, meshes and settings.
             with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                known = cache.load(key) is not None
-                found = (
-                    None if known else thread.submit(contextvars.Context().run, _run, device, fuse).result()
-                )
-            if found is None and not known:
+                _failures[key] = thread.submit(contextvars.Context().run, _run, device, fuse).result()
+            if _failures[key] is None:
                 cache.store(key, b"passed")
-            _failures[key] = found
-        return _failures[key]
+            else:
+                message = f"cinnjax leaves every group to XLA on this GPU: {_failures[key]}"
+                warnings.warn(message, FallbackWarning, stacklevel=2)
+        if reason := _failures.setdefault(key, None):
+            raise Declined(reason)
 
 
 def _run(device: Any, fuse: Fuse) -> str | None:

@@ -16,7 +16,6 @@ from cinnjax.ir.index import ZERO, clamp
 from cinnjax.ir.loops import Alloc, Body, For, If, Kind, Program, Stmt, allocated, bottom_up, rewritten
 from cinnjax.ir.rewrite import rewriter
 from cinnjax.schedule import gpu_nests, gpu_thread
-from cinnjax.schedule.cost import traffic
 from cinnjax.schedule.gpu_collectives import Team
 from cinnjax.schedule.gpu_cost import WIDTHS, Plan, Planner, describe
 from cinnjax.schedule.gpu_jam import Jam
@@ -96,7 +95,7 @@ def launch(plans: Sequence[Plan], gpu: Gpu) -> Launch:
         code = _part(plan, clamp(blocks - start, 0, count - 1), threads, shared)
         body += _guarded((blocks >= start) & (blocks < start + count), code)
         start += count
-    moved = sum(traffic(plan.items.loop) for plan in plans)
+    moved = sum(plan.items.traffic for plan in plans)
     notes = "; ".join(dict.fromkeys(describe(plan) for plan in sorted(plans, key=lambda plan: -plan.cycles)))
     result = Launch(blocks, threads, tuple(shared), body, notes, cycles(plans, gpu), moved)
     if (count := len(arrays((result.loop,)))) > MOST_ARRAYS:

@@ -17,7 +17,7 @@ from cinnjax.ir.index import step, terms
 from cinnjax.ir.loops import Body, Fold, For, Kind, Stmt, While, allocated, statements
 from cinnjax.ir.rewrite import substitute
 from cinnjax.schedule import gpu_nests
-from cinnjax.schedule.cost import size, traffic
+from cinnjax.schedule.cost import size
 from cinnjax.schedule.gpu_jam import can_jam
 from cinnjax.schedule.gpu_nests import Items, Sharing
 from cinnjax.schedule.gpu_statements import VECTOR_BYTES, WARP
@@ -97,10 +97,10 @@ class Planner:
 
     def _plan(self, items: Items, width: int, vector: int) -> Plan:
         loop = items.loop
-        gpu, threads, moved = self.gpu, loop.trips // vector * width, traffic(loop)
+        gpu, threads, moved = self.gpu, loop.trips // vector * width, items.traffic
         in_flight = moved * min(1, gpu.cores * _RESIDENT / threads)
         far = threads / gpu.bytes_per_cycle * in_flight / (in_flight + gpu.l2_bytes)
-        local = allocated(loop.body)
+        local = items.local
         rows = sum(b.size >= WARP and (b in local or _sweeps(loop, b) > 1) for b in loop.accesses)
         room = min(_ARRAY_BYTES, _REGISTER_BYTES / max(1, rows))
         count = _Count(self, items, local, width, max(width, threads / gpu.cores), far, room)
@@ -209,7 +209,8 @@ class _Count:
         return tiles * vector * each + self.issue(merges * merge + _SHARING)
 
     def access(self, element: Expr, loop: For | None, wait: float) -> float:
-        buffer, (offset,), outer = element.attr, element.args, self.items.loop
+        buffer: Buffer = element.attr
+        (offset,), outer = element.args, self.items.loop
         bytes_each, wait = buffer.dtype.bytes, wait * max(1, self.crowd / _RESIDENT)
         threads = 1 if self.across is None else self.width
         if buffer in self.local and buffer.bytes <= self.room * threads:
@@ -223,15 +224,19 @@ class _Count:
             return meeting  # it stays in a register
 
         apart = math.inf if gathers else step(offset, outer.axis)
-        along = apart if self.across is outer.axis else 0 if self.across is None else step(offset, self.across)
+        along = (
+            apart if self.across is outer.axis else 0 if self.across is None else step(offset, self.across)
+        )
         lanes = WARP if self.across is outer.axis else min(self.width, WARP)
         lines = _lines(lanes, along * self.vector * bytes_each) * _lines(WARP // lanes, apart * bytes_each)
-        cycles = self.issue(1, _PER_LINE * lines) + wait / (_CACHED_GAIN if buffer.bytes <= _CACHED_BYTES else 1)
+        cycles = self.issue(1, _PER_LINE * lines) + wait / (
+            _CACHED_GAIN if buffer.bytes <= _CACHED_BYTES else 1
+        )
         cycles /= self.vector if along <= 1 else 1
         sweeps = _sweeps(outer, buffer)
         if threads > 1 and self.share * bytes_each <= self.room:
             return cycles / sweeps  # only the first goes to memory
-        return float(meeting + cycles + (apart > 0) * self.far * bytes_each * (1 - 1 / sweeps))
+        return meeting + cycles + (apart > 0) * self.far * bytes_each * (1 - 1 / sweeps)
 
 
 def _sweeps(loop: For, buffer: Buffer) -> int:

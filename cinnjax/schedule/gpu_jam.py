@@ -10,7 +10,20 @@ from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import INDEX
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.index import linear, terms
-from cinnjax.ir.loops import Alloc, Body, Fold, For, If, Stmt, Store, While, statements, allocated, bottom_up, rewritten
+from cinnjax.ir.loops import (
+    Alloc,
+    Body,
+    Fold,
+    For,
+    If,
+    Stmt,
+    Store,
+    While,
+    allocated,
+    bottom_up,
+    rewritten,
+    statements,
+)
 from cinnjax.ir.rewrite import Rewrite, rewriter
 from cinnjax.schedule.gpu_statements import Stores
 

@@ -12,11 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cinnjax.fusion.stage import Stage, dependencies
-from cinnjax.ir.buffers import Buffer, loads
-from cinnjax.ir.costs import weight
-from cinnjax.ir.expr import Expr, walk
-from cinnjax.ir.loops import Alloc, Body, For, Kind, Program, Stmt, Store, allocated, bottom_up, rewritten
-from cinnjax.ir.rewrite import rewriter
+from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.loops import Alloc, Body, For, Kind, Program, Stmt, allocated, bottom_up
 from cinnjax.schedule import gpu_nests, reshape
 from cinnjax.schedule.cost import traffic
 from cinnjax.schedule.gpu_cost import Planner

@@ -25,6 +25,7 @@ from cinnjax.ir.loops import (
     statements,
 )
 from cinnjax.ir.rewrite import substitute
+from cinnjax.schedule.cost import traffic
 from cinnjax.schedule.privatise import Shared, privatise, shared_folds
 from cinnjax.schedule.reshape import collapse, only_loop
 
@@ -32,12 +33,20 @@ from cinnjax.schedule.reshape import collapse, only_loop
 _ACCUMULATOR_BYTES = 256
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Items:
     """A parallel loop whose iterations each go to a team. Each has its own slice of the buffers `owned`."""
 
     loop: For
     owned: frozenset[Buffer]
+
+    @functools.cached_property
+    def local(self) -> set[Buffer]:
+        return allocated(self.loop.body)
+
+    @functools.cached_property
+    def traffic(self) -> int:
+        return traffic(self.loop)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

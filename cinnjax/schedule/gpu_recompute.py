@@ -42,10 +42,11 @@ def _without_long_rows(body: Body) -> Body:
         writers = _writers(body)
         if len(writers[row]) != 1 or not isinstance(loop := body[writers[row][0]], For):
             continue
-        stores = [s for s in loop.body if row in s.writes]
-        if len(stores) == 1 and isinstance(store := stores[0], Store) and store.target is row[loop.axis]:
-            if _stays(store.value, writers[row][0], writers, _ELEMENT_COST):
-                body = _inlined(body, store, loop.axis)
+        store, *others = [s for s in loop.body if row in s.writes]
+        if others or not isinstance(store, Store) or store.target is not row[loop.axis]:
+            continue
+        if _stays(store.value, writers[row][0], writers, _ELEMENT_COST):
+            body = _inlined(body, store, loop.axis)
     return body
 
 

@@ -21,7 +21,7 @@ from cinnjax.schedule.gpu_cost import LANES
 from cinnjax.target import Gpu
 
 # XLA computes a reduction of up to this length in the kernel that uses it, a thread for each result.
-_SHORT_REDUCTION = 64
+_SHORT_REDUCTION = 7
 
 # On every trip, one kernel counts or tests and another does the work.
 _TRIP_LAUNCHES = 2
@@ -87,7 +87,9 @@ def estimate(graph: g.Graph, gpu: Gpu) -> Rival:
         launches += max(min(outermost, 2), int(outermost * _UNFUSED_SHARE))
         moved += min(extra, least + (extra - least) * _UNFUSED_SHARE)
     busy = _ARITHMETIC_SHARE * arithmetic / (gpu.cores * LANES)
-    return Rival(math.ceil(launches), moved, launches * gpu.launch_cycles + moved / gpu.bytes_per_cycle + busy)
+    return Rival(
+        math.ceil(launches), moved, launches * gpu.launch_cycles + moved / gpu.bytes_per_cycle + busy
+    )
 
 
 def _elements(node: g.Node) -> int:
@@ -105,6 +107,8 @@ def _is_one_kernel(nodes: list[g.Node]) -> bool:
     reductions = [node for node in nodes if isinstance(node, g.Reduce)]
     if len(reductions) < len(nodes):
         return False
-    along_rows = all(step(x.args[0], node.reduced[-1]) <= 1 for node in reductions for x in loads(node.values))
+    along_rows = all(
+        step(x.args[0], node.reduced[-1]) <= 1 for node in reductions for x in loads(node.values)
+    )
     shapes = {(node.results[0].size, _length(node)) for node in reductions}
     return len(reductions) <= 1 or (along_rows and len(shapes) == 1)

@@ -77,7 +77,9 @@ def _alike(spreads: Mapping[For, Spread]) -> dict[For, Spread]:
     for spread in spreads.values():
         widest[spread.sharing.loop.trips] = max(widest[spread.sharing.loop.trips], spread.vector)
     return {
-        loop: replace(spread, vector=widest[spread.sharing.loop.trips]) if can_jam(spread.sharing.loop) else spread
+        loop: replace(spread, vector=widest[spread.sharing.loop.trips])
+        if can_jam(spread.sharing.loop)
+        else spread
         for loop, spread in spreads.items()
     }
 

@@ -109,7 +109,9 @@ def _in_blocks(stmt: Stmt, private: Collection[Buffer]) -> Body:
     own, guards = privatise(inner.body, sums), _fixed_guards(stmt)
     merge = [If(guards[found.fold], (part,)) for found, part in zip(sums, own.merge, strict=True)]
     start, end = (bottom_up(rewritten(part, lambda x: x), _unroll) for part in (own.start, merge))
-    return _in_blocks(replace(outer, body=(*own.allocs, *start, replace(inner, body=own.body), *end)), private)
+    return _in_blocks(
+        replace(outer, body=(*own.allocs, *start, replace(inner, body=own.body), *end)), private
+    )
 
 
 def _fixed_guards(loop: For) -> dict[Stmt, Expr]:

@@ -25,7 +25,9 @@ def arbitrary_schedules(seed):
 
     with (
         mock.patch.object(gpu_cost.Planner, "_plan", any_plan),
-        mock.patch.object(gpu_cost._Count, "shared", lambda *args: shared(*args) * rng.choice([0, 0, 0.1, 9])),
+        mock.patch.object(
+            gpu_cost._Count, "shared", lambda *args: shared(*args) * rng.choice([0, 0, 0.1, 9])
+        ),
         mock.patch.object(gpu_cost, "_SHORTEST_SHARED", 2),
         mock.patch.object(gpu, "_SHARED_BYTES", rng.choice([0, gpu._SHARED_BYTES])),
         mock.patch.object(gpu_thread, "STACK_BYTES", rng.choice([0, gpu_thread.STACK_BYTES])),

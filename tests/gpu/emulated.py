@@ -9,11 +9,13 @@ from unittest import mock
 
 import jax
 
+from benchmarks.gpu_launches import as_if_tested
 from cinnjax import pipeline_gpu
 from cinnjax.frontend import platforms
 from cinnjax.runtime import cache, cpu, gpu, handler, linker
 from cinnjax.target import Gpu
 from tests.gpu.arbitrary import arbitrary_schedules
+from tests.gpu.device import OnDevice
 from tests.gpu.emulator import Fault, Kernel, host_object
 
 H100 = Gpu()
@@ -78,12 +80,14 @@ def _register(run):
 
 
 @contextlib.contextmanager
-def emulated(target=H100, edit=lambda text: text):
+def emulated(target=H100, edit=None):
     """Functions first lowered in this block run in the emulator, after `edit` has had each kernel's LLVM IR.
 
-    They must be called, and waited for, in it too. The first fault is raised at its end.
+    They must be called, and waited for, in it too. The first fault is raised at its end. If JAX has a GPU,
+    as under JAX_PLATFORMS=cpu,cuda, each kernel that is not edited runs there instead.
     """
     record, compile_gpu, by_ptx = Record(), pipeline_gpu.compile_gpu, {}
+    cards = [] if edit else gpu.devices()
 
     def compile_and_keep(*arguments):
         compiled = compile_gpu(*arguments)
@@ -93,18 +97,19 @@ def emulated(target=H100, edit=lambda text: text):
         for kernel in compiled.kernels:
             # Only an output must be whole, and only after its last launch.
             partly = [b not in compiled.outputs or last[b] is not kernel for b in kernel.results]
-            by_ptx[mark := f"// {uuid.uuid4().hex}"] = kernel.llvm, partly
+            by_ptx[mark := f"// {uuid.uuid4().hex}"] = kernel, partly
             marked.append(dataclasses.replace(kernel, ptx=mark))
         return dataclasses.replace(compiled, kernels=tuple(marked))
 
     def custom_call(launch):
-        text, partly = by_ptx[launch.ptx]
-        return _register(functools.partial(_run, record, launch, Kernel(edit(text)), partly)), {}
+        kernel, partly = by_ptx[launch.ptx]
+        runner = OnDevice(kernel, cards[0]) if cards else Kernel(edit(kernel.llvm) if edit else kernel.llvm)
+        return _register(functools.partial(_run, record, launch, runner, partly)), {}
 
-    cuda = dataclasses.replace(platforms.PLATFORMS["cuda"], unserved=lambda: None)
     try:
         with (
-            mock.patch.dict(platforms.PLATFORMS, cpu=cuda),
+            mock.patch.dict(platforms.PLATFORMS, cpu=platforms.PLATFORMS["cuda"]),
+            as_if_tested(),
             mock.patch.object(gpu, "TARGET", target),
             mock.patch.object(gpu, "custom_call", custom_call),
             mock.patch.object(gpu, "cache", mock.Mock(cache, load=lambda key: None)),

@@ -161,7 +161,9 @@ def host_object(text):
     options = {"cpu": cpu.model, "features": cpu.features, "opt": 0, "reloc": "pic", "codemodel": "small"}
     with (
         llvm.Target.from_triple(cpu.triple).create_target_machine(**options) as target,
-        llvm.parse_assembly(f'target datalayout = "{target.target_data}" {text}', llvm.create_context()) as module,
+        llvm.parse_assembly(
+            f'target datalayout = "{target.target_data}" {text}', llvm.create_context()
+        ) as module,
     ):
         module.triple = cpu.triple
         module.verify()

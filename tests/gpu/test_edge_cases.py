@@ -4,14 +4,26 @@ import zlib
 
 import pytest
 
-from tests import test_edge_cases_numerics, test_edge_cases_operators, test_edge_cases_shapes, test_edge_cases_state
+from tests import (
+    test_edge_cases_numerics,
+    test_edge_cases_operators,
+    test_edge_cases_shapes,
+    test_edge_cases_state,
+)
 from tests.gpu.emulated import variously_emulated
 
 # This one is about the CPU's threads and cache, in processes of its own.
 _CPU_ONLY = "test_fork_and_a_cache_filled_with_another_core_count"
 
-for module in (test_edge_cases_numerics, test_edge_cases_operators, test_edge_cases_shapes, test_edge_cases_state):
-    globals().update({name: x for name, x in vars(module).items() if name.startswith("test_") and name != _CPU_ONLY})
+for module in (
+    test_edge_cases_numerics,
+    test_edge_cases_operators,
+    test_edge_cases_shapes,
+    test_edge_cases_state,
+):
+    globals().update(
+        {name: x for name, x in vars(module).items() if name.startswith("test_") and name != _CPU_ONLY}
+    )
 
 
 @pytest.fixture(autouse=True)

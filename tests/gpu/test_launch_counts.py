@@ -1,0 +1,58 @@
+"""XLA's real GPU compiler accepts our launches, and adds none of its own. No device is needed."""
+
+import jax
+import numpy as np
+import pytest
+
+import cinnjax
+from benchmarks import gpu_launches, programs
+from cinnjax.fusion.simplify import simplify
+from cinnjax.importer import import_module
+from cinnjax.schedule import gpu_rival
+from cinnjax.target import Gpu
+from tests.gpu.device import OnDevice
+from tests.gpu.support import array, compiled, groups
+
+pytestmark = pytest.mark.skipif(not gpu_launches.HAS_PLUGIN, reason="needs the jax-cuda13-plugin wheel")
+
+MOST_LAUNCHES = {
+    "rows/layer_norm_backward": 2,
+    "rows/cross_entropy_grad": 2,
+    "loops/cumulative_returns": 1,
+    "loops/pendulum_ensemble": 1,
+    "loops/kepler_newton_f64": 1,
+}
+
+
+@pytest.mark.parametrize("name", programs.names(MOST_LAUNCHES))
+def test_launches(name):
+    with programs.built(name, 16) as (fn, args):
+        ours = gpu_launches.count(cinnjax.fuse(fn), *args)
+
+    assert 0 < ours.ours == ours.launches <= MOST_LAUNCHES[name]
+    assert ours.loops == 0
+
+
+@pytest.mark.parametrize("name", programs.names(["layer_norm_backward", "cross_entropy_grad", "cumulative"]))
+def test_the_estimate_of_xla_is_no_worse_than_xla(name):
+    with programs.built(name, 16) as (fn, args):
+        (group,), real = groups(fn, *args), gpu_launches.count(jax.jit(fn), *args)
+        estimate = gpu_rival.estimate(simplify(import_module(group.module())), Gpu())
+
+    assert estimate.launches <= real.launches
+    assert estimate.bytes_moved <= 1.25 * real.bytes
+
+
+def test_xla_copies_nothing_around_an_update_in_place():
+    fused = cinnjax.fuse(lambda x: x.at[3].add(x[4] * 2), backend="native", donate_argnums=0)
+
+    count = gpu_launches.count(fused, array(512, 512))
+
+    assert count.ours == count.launches > 0
+
+
+def test_the_tests_can_launch_a_kernel_by_itself():
+    (kernel,) = compiled(lambda x: x * 2 + 1, array(100)).kernels
+    function = OnDevice(kernel, None).function([None])
+
+    assert gpu_launches.count(function, array(1, dtype=np.uint8), array(400, dtype=np.uint8)).ours == 1
