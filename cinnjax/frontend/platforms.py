@@ -57,7 +57,9 @@ def _cpu_call(
     ctx: mlir.LoweringRuleContext,
     *args: Any,
 ) -> Any:
-    scratch = [compat.array_type((scratch_bytes,), np.dtype(np.uint8))] if scratch_bytes else []
+    # XLA aborts if a call's results are exactly a loop's next state. One more, unused, prevents that.
+    has_scratch = scratch_bytes or len(ctx.avals_out) > 1
+    scratch = [compat.array_type((max(scratch_bytes, 1),), np.dtype(np.uint8))] if has_scratch else []
     rule = jax.ffi.ffi_lowering(target, operand_output_aliases=dict(aliases))
     return list(rule(ctx.replace(avals_out=[*ctx.avals_out, *scratch]), *args))[: len(ctx.avals_out)]
 
