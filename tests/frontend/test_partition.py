@@ -12,7 +12,7 @@ import cinnjax
 from cinnjax import importer
 from cinnjax.frontend import catalogue, compat, gain, limits
 from tests.frontend.helpers import partition_of, reasons
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, run_natively
 
 
 def array(*shape, dtype=np.float32):
@@ -214,6 +214,16 @@ def test_a_group_runs_as_a_function_of_its_own():
     fn = lambda x: jnp.tanh(x * table)
     (group,) = partition_of(fn, x).groups
     assert_close(jax.jit(core.jaxpr_as_fun(group.jaxpr))(x), fn(x))
+
+
+def test_a_mesh_of_one_device_does_not_break_up_a_gradient():
+    place = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P())
+    step = lambda c, x: (jnp.linalg.solve(c + 9 * jnp.eye(4), x), None)
+    fn = jax.grad(lambda xs: lax.scan(step, jnp.eye(4), xs)[0].sum())
+    xs = jax.device_put(normal(9, 4, 4), place)
+
+    assert_close(run_natively(fn, xs), fn(xs), 1e-4, 1e-7)
+    assert reasons(partition_of(fn, xs)) == {}
 
 
 def test_partitioning_needs_no_device():
