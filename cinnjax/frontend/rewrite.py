@@ -28,6 +28,7 @@ Observer = Callable[[Group, compat.Rule], compat.Rule]
 
 _log = logging.getLogger("cinnjax")
 _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+_suspended = contextvars.ContextVar("suspended", default=False)
 
 
 class BackEnd(Protocol[Code]):
@@ -70,18 +71,29 @@ def decide(group: Group, back_end: BackEnd[Code] | None) -> Decision[Code]:
         return Decision("failed", failure, error=error)
 
 
-@contextlib.contextmanager
-def observed(observer: Observer) -> Iterator[None]:
+def observed(observer: Observer) -> contextlib.AbstractContextManager[None]:
     """In this block, a compiled group is lowered by what `observer` makes of the rule that calls it."""
-    token = _observer.set(observer)
+    return _setting(_observer, observer)
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """In this block, a fused function is lowered as `jax.jit` would lower it."""
+    return _setting(_suspended, True)
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _observer.reset(token)
+        variable.reset(token)
 
 
 def rewrite(partition: Partition, platform: str) -> compat.Jaxpr | None:
     """The jaxpr to lower. None if no group became a call: XLA should then get the user's very program."""
+    if _suspended.get():
+        return None
     eqns: list[JaxprEqn] = []
     changed = False
     for step in partition.steps:

@@ -98,7 +98,7 @@ class Race:
     """A function compiled by both sides. Each has been called once, and keeps that `result`."""
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        source = calls.origin(fn)
+        source, args = calls.origin(fn, args)
         arguments = calls.on_device("benchmark", (args, kwargs))
         self.name, self.groups = compat.function_name(source.function), 0
 
@@ -111,7 +111,8 @@ class Race:
 
         # This fills JAX's and libraries' own caches of traces, so that the first side does not pay for them.
         jitted().trace(*arguments[0], **arguments[1])
-        self.jit = _Side(jitted(), source, arguments)
+        with rewrite.suspended():  # The function may call fused ones.
+            self.jit = _Side(jitted(), source, arguments)
         with rewrite.observed(count):
             self.fused = _Side(api.build(calls.anew(source)), source, arguments)
 

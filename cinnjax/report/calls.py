@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,13 @@ from cinnjax import api
 from cinnjax.frontend import compat
 
 
-def origin(fn: Callable[..., Any]) -> api.Origin:
+def origin(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[api.Origin, tuple[Any, ...]]:
+    """What `fn` was fused from, and the arguments for that: a fused method takes its object first."""
     if not callable(fn):
         raise TypeError(f"the first argument must be a function, not a {type(fn).__name__}")
-    return api.origin(fn)
+    if inspect.ismethod(fn) and (own := api.origin(fn.__func__)).function is not fn.__func__:
+        return own, (fn.__self__, *args)
+    return api.origin(fn), args
 
 
 def anew(source: api.Origin) -> api.Origin:

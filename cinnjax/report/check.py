@@ -95,7 +95,7 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
     """
     if rtol is not None and not (isinstance(rtol, int | float) and 0 <= rtol < math.inf):
         raise ValueError(f"rtol must be a number that is not negative, not {rtol!r}")
-    source = calls.origin(fn)
+    source, args = calls.origin(fn, args)
     groups, bisected = [], False
     for probe in _run(source, calls.on_device("check", (args, kwargs)), rtol):
         group, (position, worst) = probe.group, probe.worst()

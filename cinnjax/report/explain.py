@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from cinnjax import api
 from cinnjax.frontend import compat, group, jaxprs
 from cinnjax.frontend.group import Group, Partition, source_of
-from cinnjax.frontend.rewrite import decide
+from cinnjax.frontend.rewrite import Decision, decide
 from cinnjax.report import back_ends, calls, sources
 from cinnjax.report.model import GroupReport, Refusal, Report, operations
 
@@ -29,14 +29,15 @@ def explain(fn: Callable[..., Any], /, *args: Any, platform: str | None = None, 
             platform that JAX runs on.
         **kwargs: Its keyword arguments.
     """
-    source = calls.origin(fn)
+    source, args = calls.origin(fn, args)
     platform = calls.platform(source, args, kwargs) if platform is None else platform
     if platform not in _PLATFORMS:
         raise ValueError(f"platform must be one of {', '.join(map(repr, _PLATFORMS))}, not {platform!r}")
     program = api.program(source, args, kwargs, platform)
     partition = program.partition()
     back_end = back_ends.describer(platform)
-    groups = {g: _group(g, back_end) for g in partition.groups}
+    decisions = {g: decide(g, back_end) for g in partition.groups}
+    groups = {g: _group(g, decision) for g, decision in decisions.items()}
 
     jaxpr, _ = compat.opened(partition.jaxpr)
     native = (g for g, report in groups.items() if report.backend == "native")
@@ -50,13 +51,19 @@ def explain(fn: Callable[..., Any], /, *args: Any, platform: str | None = None, 
         fused_operations=len({eqn for g in native for eqn in operations(g.equations)}),
         bytes_moved=_bytes_moved(partition, groups),
         least_bytes=_bytes(jaxpr.invars, jaxpr.outvars),
-        notes=("CINNJAX_DISABLE is set, so calls run as plain jax.jit.",) * api.disabled(),
+        notes=tuple(_notes(decisions)),
         partition=partition,
     )
 
 
-def _group(g: Group, back_end: back_ends.Describer | None) -> GroupReport:
-    decision = decide(g, back_end)
+def _notes(decisions: Mapping[Group, Decision[back_ends.Described]]) -> Iterator[str]:
+    if api.disabled():
+        yield "CINNJAX_DISABLE is set, so calls run as plain jax.jit."
+    if any(d.outcome == "failed" and g.options.backend == "native" for g, d in decisions.items()):
+        yield 'A group failed to compile, so with backend="native" a call raises CompileError.'
+
+
+def _group(g: Group, decision: Decision[back_ends.Described]) -> GroupReport:
     code = decision.code or back_ends.Described((), 0, decision.reason)
     return GroupReport(
         name=g.name,

@@ -15,6 +15,9 @@ from cinnjax.report.markup import Content, Html, tag
 from cinnjax.report.model import GroupReport, Report
 from cinnjax.report.words import count
 
+# Inline, as Jupyter aligns tables to the right, and drops our style sheet if a notebook is not trusted.
+_PLAIN = "text-align: left; background-color: transparent"
+
 
 @dataclass(slots=True)
 class _Room:
@@ -53,7 +56,7 @@ def render(report: Report, full: bool) -> Html:
 
 def _headline(report: Report) -> Html:
     def figure(value: str, label: str, detail: str) -> Html:
-        return tag("div.figure", tag("strong", value), f" {label} ", tag("div.faint", detail))
+        return tag("div.figure", tag("strong", value), f" {label} ", tag("small.faint", detail))
 
     def counted(number: int, noun: str, detail: str) -> Html:
         return figure(f"{number:,}", noun + "s" * (number != 1), detail)
@@ -109,7 +112,7 @@ def _source(report: Report, room: _Room) -> Content:
 def _source_rows(report: Report, file: str, lines: dict[int, _Line]) -> Iterator[Html]:
     for position, excerpt in enumerate(sources.excerpts(file, lines)):
         label = "\N{MIDLINE HORIZONTAL ELLIPSIS}" if position else sources.file_name(file)
-        yield tag("tr", tag("td.gap" if position else "td.file", label, colspan=3))
+        yield tag("tr", tag("td.gap" if position else "td.file", label, colspan=3, style="text-align: left"))
         for number, code in enumerate(listing.highlighted(excerpt.text, "python"), excerpt.start):
             line = lines.get(number, _Line())
             line.groups.sort(key=lambda n: report.groups[n].declined)
@@ -123,7 +126,7 @@ def _source_rows(report: Report, file: str, lines: dict[int, _Line]) -> Iterator
             cells = (
                 tag("td.line", str(number), style=edge),
                 tag("td.marks", marks),
-                tag("td", tag("pre", code)),
+                tag("td", tag("pre", code, style=_PLAIN), style=_PLAIN),
             )
             yield tag("tr", cells, style=style)
 

@@ -38,13 +38,16 @@ def test_both_sides_are_measured():
         assert 0 < side.spread[0] <= side.median <= side.spread[1] and side.first_call > 0
 
 
-def test_the_baseline_of_a_fused_function_is_plain_jit():
-    race = Race(cinnjax.fuse(two_groups), (X,), {})
+@pytest.mark.parametrize("around", [lambda fused: fused, jax.vmap], ids=["alone", "inside another"])
+def test_the_baseline_of_a_fused_function_is_plain_jit(around):
+    fn = around(cinnjax.fuse(two_groups))
+    race = Race(fn, (X,), {})
 
     assert ["@cinnjax" in side.function.lower(X).as_text() for side in (race.jit, race.fused)] == [
         False,
         True,
     ]
+    assert "@cinnjax" in jax.jit(fn).lower(X).as_text()
     assert_close(race.fused.result, race.jit.result, rtol=1e-5)
 
 

@@ -12,6 +12,7 @@ from jaxlib.mlir import ir
 import cinnjax
 from cinnjax.report.difference import allowed, compare
 from cinnjax.runtime import cpu
+from tests.gpu.emulated import emulated
 from tests.report.programs import X, broken_loop, line_of, two_groups
 from tests.support import INF, NAN, assert_same, f32, normal, run_python
 
@@ -141,7 +142,8 @@ def test_the_function_and_its_arguments_are_left_as_they_were():
 def test_each_shard_is_checked():
     script = """
         import jax, cinnjax
-        from tests.report.test_check import X, miscompiled
+        from tests.gpu.emulated import emulated
+from tests.report.test_check import X, miscompiled
         mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Explicit,))
         fn, rows = lambda x: jax.nn.softmax(jax.numpy.tanh(x)), jax.P("rows")
         with jax.set_mesh(mesh):
@@ -154,6 +156,13 @@ def test_each_shard_is_checked():
     lines = run_python(script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").splitlines()
 
     assert lines == ["(2, 'close')", "(2, 'close')", "tanh"]
+
+
+def test_the_gpus_kernels_are_checked_too():
+    with emulated() as record:
+        result = cinnjax.check(natively(jax.nn.softmax), X[:8])
+
+    assert record.launches and [group.verdict for group in result.groups] == ["close"]
 
 
 def test_bad_input():

@@ -91,6 +91,7 @@ def test_a_failed_compile_is_shown_not_raised():
         report = cinnjax.explain(cinnjax.fuse(two_groups, backend="native"), X)
 
     assert "ZeroDivisionError: oops" in report.groups[0].reason
+    assert "raises CompileError" in str(report)
     assert "report it" in report.refusals[-1].advice
 
 
@@ -103,6 +104,15 @@ def test_options_and_keywords_of_a_fused_function_apply():
 
     assert [g.primitives for g in report.groups] == [("integer_pow",)]
     assert [(r.primitive, "deny" in r.advice) for r in report.refusals] == [("exp", True)]
+
+
+def test_a_fused_method_brings_its_object_and_options():
+    class Model:
+        @cinnjax.fuse(static_argnums=0, deny=["exp"])
+        def apply(self, x):
+            return jnp.exp(x)
+
+    assert [refusal.primitive for refusal in cinnjax.explain(Model().apply, X).refusals] == ["exp"]
 
 
 def test_nothing_runs():

@@ -1,0 +1,133 @@
+"""Writes `operations.md` from the compiler's own tables: `python docs/generate.py`.
+
+With `--picture`, it also takes the README's picture of a report, for which `chromium` must be on the PATH.
+"""
+
+import argparse
+import os
+import subprocess
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+import cinnjax
+from cinnjax import importer
+from cinnjax.frontend import catalogue, limits
+from cinnjax.frontend.decompose import DECOMPOSITIONS
+from cinnjax.ir.dtypes import ELEMENT_TYPES
+
+DOCS = Path(__file__).parent
+
+
+def _names(names):
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def _rows(table):
+    """A row for each value of `table`, with its keys."""
+    keys = defaultdict(list)
+    for name, value in table.items():
+        keys[value].append(name)
+    return "\n".join(f"| {value} | {_names(names)} |" for value, names in keys.items())
+
+
+def _limits():
+    cached = f"{limits.CACHED_MATRIX_BYTES >> 10} KiB"
+    rules = {
+        "`dot_general`, M x K by K x N": f"M or N is at most {limits.THIN_PRODUCT_WIDTH}; "
+        f"or K is at most {limits.THIN_PRODUCT_DEPTH}; "
+        f"or M K N is at most {limits.SMALL_PRODUCT_MULTIPLIES:,}",
+        "`dot_general` of float32 or float64, on a CPU": "also if one of its three matrices is at most "
+        f"{cached} (half of that if two sides are above {limits.LONG_SIDE:,})",
+        "`conv_general_dilated`": f"an output reads at most {limits.FEW_TAPS} inputs "
+        f"({limits.DEPTHWISE_TAPS} if depthwise); or it has at most "
+        f"{limits.SMALL_CONVOLUTION_MULTIPLIES:,} multiplies",
+        "`conv_general_dilated` of float32 or float64, on a CPU": "also if it has no groups, and its filters "
+        f"or its result are at most {cached}",
+        "`sort`": f"the axis has at most {limits.SORT_LENGTH} elements. A sort with a payload must be stable",
+        "`top_k`": f"the axis has at most {limits.SORT_LENGTH} elements; "
+        f"or k is at most {limits.TOP_PASSES} and the type has at most 32 bits",
+        "`cholesky`, `lu`, `triangular_solve`": f"no side is above {limits.MATRIX_SIDE}",
+        "`scan`, `while`, `cond`": "its whole body is. Otherwise the body has groups of its own",
+    }
+    return "\n".join(f"| {operation} | {rule} |" for operation, rule in rules.items())
+
+
+def operations():
+    return f"""\
+# Supported operations
+
+<!-- Generated from the compiler's tables by `python docs/generate.py`. -->
+
+Any JAX program runs. This page lists what can run in cinnjax's kernels; the rest stays with XLA.
+`cinnjax.explain` gives the answer for one program, and `jax.make_jaxpr` shows its primitives.
+
+## Types
+
+{", ".join(f"`{dtype.numpy}`" for dtype in ELEMENT_TYPES)}, and JAX's default random keys.
+Shapes must be static. Any rank works, 0 included.
+
+## Primitives
+
+| Kind | Primitives |
+|---|---|
+{_rows(dict(sorted(catalogue.SUPPORTED.items(), key=lambda item: catalogue.KINDS.index(item[1]))))}
+
+`constant` is a value that the function closes over, and `resize` is `jax.image.resize` along one axis.
+These are compiled from plain JAX code in place of XLA's routine: {_names(DECOMPOSITIONS)}.
+
+## Size limits
+
+| Operation | Is fused if |
+|---|---|
+{_limits()}
+
+`backend="auto"` also leaves to XLA a group that is too small to gain, or that has more than
+{limits.GROUP_EQUATIONS:,} operations.
+
+## Other primitives
+
+A primitive that this page does not name, such as another library's, is lowered to StableHLO. It is fused if
+it has no side effect, hides no large product or sort, and uses only these operations:
+
+{_names(importer.RULES)}.
+
+## Always left to XLA
+
+| Reason | Primitives |
+|---|---|
+{_rows(catalogue.REFUSED)}
+
+A plain `jit` is inlined. The body of a `shard_map`, or of a `jit` that stays, still gets groups.
+"""
+
+
+def classify(x, gain, w):
+    centred = x - x.mean(-1, keepdims=True)
+    normal = centred * gain / centred.std(-1, keepdims=True)
+    logits = normal @ w
+    return jax.nn.softmax(jnp.tanh(logits / 30) * 30)
+
+
+def picture(path):
+    shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(4096, 1024), (1024,), (1024, 1024)])
+    with tempfile.TemporaryDirectory() as folder:
+        page = Path(folder, "report.html")
+        cinnjax.explain(classify, *shapes).save(page)
+        options = "headless disable-gpu disable-background-networking disable-component-update no-first-run"
+        options += " hide-scrollbars window-size=1000,780 force-device-scale-factor=1.5"
+        options += " no-sandbox" * (os.geteuid() == 0)  # Chromium will not start as root without it.
+        flags = [f"--{option}" for option in options.split()]
+        command = ["chromium", *flags, f"--user-data-dir={folder}", f"--screenshot={path}", page.as_uri()]
+        subprocess.run(command, check=True, capture_output=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--picture", action="store_true", help="also write report.png")
+    if parser.parse_args().picture:
+        picture(DOCS.resolve() / "report.png")
+    (DOCS / "operations.md").write_text(operations())
