@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import checkify, io_callback
+from jax.experimental.layout import Format, Layout
 from jax.experimental.xla_metadata import set_xla_metadata
 
 import cinnjax
@@ -80,7 +82,13 @@ def methods(jit):
 
 @scenario
 def other_callables(jit):
-    fns = functools.partial(lambda k, x: k * x, 2), jax.jit(new_loss()), jit(new_loss())
+    fns = (
+        functools.partial(lambda k, x: k * x, 2),
+        jax.jit(new_loss()),
+        jit(new_loss()),
+        jnp.sin,
+        operator.neg,
+    )
     return [jit(fn)(X) for fn in fns], copy.deepcopy(jit(new_loss()))(X)
 
 
@@ -251,6 +259,61 @@ def xla_metadata(jit):
         return y * 2
 
     return fn(X), 'tag = "kept"' in fn.lower(X).as_text()
+
+
+def mixed(key, x):
+    """It has a loop, keys, a scatter and each decomposition."""
+    noisy = lax.fori_loop(0, 9, lambda i, y: y.at[i % 3].add(jnp.sin(y[0])), jax.random.normal(key, x.shape))
+    square = x @ x.T + jnp.eye(3)
+    solved = jnp.linalg.solve(square, jnp.linalg.cholesky(square) @ noisy)
+    return jax.image.resize(solved, (5, 7), "cubic"), jax.random.bits(jax.random.key(1), (5,)) >> 8
+
+
+@scenario
+def strict_settings(jit):
+    key, x = jax.random.key(0), jnp.asarray(X)
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.enable_checks(True),
+        jax.checking_leaks(),
+        jax.debug_nans(True),
+    ):
+        return jit(lambda *args: mixed(*args))(key, x)
+
+
+@scenario
+def other_settings(jit):
+    key, x = jax.random.key(0), jnp.asarray(X)
+    with (
+        jax.threefry_partitionable(False),
+        jax.default_matmul_precision("highest"),
+        jax.transfer_guard_device_to_host("disallow"),
+    ):
+        return jit(lambda *args: mixed(*args))(key, x)
+
+
+@scenario
+def named_axes(jit):
+    fn = jit(lambda x: jnp.sin(x) / lax.psum(jnp.exp(x), "i"))
+    return jax.vmap(fn, axis_name="i")(X), jax.pmap(fn, "i")(X[:1])
+
+
+@scenario
+def layouts(jit):
+    by_columns = Format(Layout((1, 0)), jnp.asarray(X).sharding)
+    x = jax.device_put(X, by_columns)
+    fn = lambda x: x * jnp.arange(4.0) + x.sum(0)
+    return jit(fn)(x), jit(fn, in_shardings=by_columns, out_shardings=by_columns)(x)
+
+
+@scenario
+def large_constants_inside_loops(jit):
+    def total(table):
+        look_up = jax.jit(lambda i: jnp.asarray(table)[i * 7])
+        return jit(lambda x: lax.fori_loop(0, 99, lambda i, c: c + look_up(i), x))(X)
+
+    return [total(normal(5000, seed=seed)) for seed in range(2)]
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tests.fuzz.check import check, data
+from tests.support import assert_equal, run_natively
 
 
 def agrees(program, *inputs, **options):
@@ -40,3 +41,10 @@ def test_a_gather_that_moves_out_of_a_loop_takes_its_indices_along():
         return x[x[0] % 32] * weights
 
     agrees(jax.vmap(item, (1, None)), integers(32, 279), integers(7), vector_bits=128)
+
+
+def test_a_group_whose_results_are_the_whole_state_of_xlas_loop():
+    step = lambda state: (lax.optimization_barrier(state[0]) * 2, state[1] + 1)
+    program = lambda x: lax.while_loop(lambda state: state[1] < 3, step, (x, jnp.int32(0)))
+
+    assert_equal(run_natively(program, floats(5)), (floats(5) * 8, 3))
