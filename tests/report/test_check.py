@@ -74,15 +74,15 @@ def test_a_fault_that_shows_only_in_later_trips_of_a_loop():
 
 def test_a_fault_among_keys_integers_and_doubles():
     def fn(key):
-        key, other = jax.random.split(key)
-        return key, jnp.maximum(jax.random.bits(other, (500,)) >> 60, 4) * np.pi
+        keys = jax.random.split(key, 250)
+        return keys, jnp.maximum(jax.random.key_data(keys) >> 28, 4) * np.float64(np.pi)
 
     with jax.enable_x64():
         assert cinnjax.check(natively(fn), jax.random.key(0)).groups[0].verdict == "identical"
         with miscompiled("maximum", "minimum"):
             first = cinnjax.check(natively(fn), jax.random.key(0)).first
 
-    assert (first.output, first.primitive) == ("f64[500]", "max")
+    assert (first.output, first.primitive) == ("f64[250,2]", "max")
 
 
 def test_a_branch_that_is_not_taken_is_not_passed_off_as_checked():
@@ -142,8 +142,7 @@ def test_the_function_and_its_arguments_are_left_as_they_were():
 def test_each_shard_is_checked():
     script = """
         import jax, cinnjax
-        from tests.gpu.emulated import emulated
-from tests.report.test_check import X, miscompiled
+        from tests.report.test_check import X, miscompiled
         mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Explicit,))
         fn, rows = lambda x: jax.nn.softmax(jax.numpy.tanh(x)), jax.P("rows")
         with jax.set_mesh(mesh):
