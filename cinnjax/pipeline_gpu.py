@@ -14,6 +14,7 @@ from cinnjax.fusion.memory import allocate
 from cinnjax.fusion.simplify import simplify
 from cinnjax.importer import import_module
 from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.dtypes import U8
 from cinnjax.schedule import gpu as gpu_schedule
 from cinnjax.schedule import gpu_rival
 from cinnjax.schedule.gpu_launches import arrays
@@ -78,12 +79,12 @@ class CompiledGpu:
 def compile_gpu(module: ir.Module, gpu: Gpu, donated: tuple[bool, ...], only_if_faster: bool) -> CompiledGpu:
     """Raises `Declined` to leave the group to XLA."""
     graph = simplify(import_module(module))
-    rival = gpu_rival.estimate(graph, gpu)
+    rival = gpu_rival.estimate(graph)
     if only_if_faster and rival.launches <= 1:
         raise Declined("no gain expected: nothing here forces XLA to make a second pass over the data")
     program = allocate(lower(graph, donated, gpu.l2_bytes // gpu.cores))
     plans = gpu_schedule.choose(program, gpu)
-    gain = rival.cycles / max(1, sum(gpu_schedule.cycles(parts, gpu) for parts in plans))
+    gain = rival.cycles(program, gpu) / max(1, sum(gpu_schedule.cycles(parts, gpu) for parts in plans))
     launches = f"launches: {len(plans)}, against at least {rival.launches}"
     verdict = f"an estimated {gain:.2g} times XLA's speed ({launches})"
     if only_if_faster and gain < _LEAST_GAIN:
@@ -96,6 +97,8 @@ def compile_gpu(module: ir.Module, gpu: Gpu, donated: tuple[bool, ...], only_if_
         used = arrays((loop,))
         operands = tuple(buffer for buffer in used if buffer in defined)
         results = tuple(buffer for buffer in used if buffer in loop.writes or buffer not in defined)
+        if len(results) > 1:  # XLA aborts if a call's results are exactly a loop's next state
+            results += (Buffer(U8, 1, "unused"),)
         defined.update(results)
         text = gpu_codegen.emit(launch, name, operands, results)
         kernels.append(GpuKernel(name, launch, operands, results, text, emit_ptx(text, gpu)))

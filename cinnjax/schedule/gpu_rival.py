@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from cinnjax.ir import graph as g
 from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.costs import weight
 from cinnjax.ir.dtypes import INDEX
 from cinnjax.ir.expr import walk
+from cinnjax.ir.folding import TRUE
 from cinnjax.ir.index import step
+from cinnjax.ir.loops import If, Program
+from cinnjax.schedule.cost import traffic
 from cinnjax.schedule.gpu_cost import LANES
 from cinnjax.target import Gpu
 
@@ -35,18 +38,48 @@ _ARITHMETIC_SHARE = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Rival:
+    """`extra_bytes` are those beyond one pass over the inputs and outputs."""
+
     launches: int
-    bytes_moved: float
-    cycles: float
+    extra_bytes: float
+    instructions: float
+
+    def bytes_moved(self, program: Program) -> float:
+        return traffic(If(TRUE, program.body)) + self.extra_bytes
+
+    def cycles(self, program: Program, gpu: Gpu) -> float:
+        memory, busy = (
+            self.bytes_moved(program) / gpu.bytes_per_cycle,
+            self.instructions / (gpu.cores * LANES),
+        )
+        return self.launches * gpu.launch_cycles + memory + _ARITHMETIC_SHARE * busy
 
 
-def estimate(graph: g.Graph, gpu: Gpu) -> Rival:
+@dataclass(slots=True)
+class _Pass:
+    """One kernel's sweep. It reads `sources`, unless it is cheaper to have stored what it needs of them."""
+
+    sources: set[Buffer] = field(default_factory=set)
+    needed: int = 0
+    written: int = 0
+
+    def add(self, sources: Iterable[Buffer], elements: int, results: Sequence[Buffer]) -> None:
+        self.sources.update(buffer for buffer in sources if buffer.size <= elements)
+        self.needed += elements * results[0].dtype.bytes
+        self.written += sum(buffer.bytes for buffer in results)
+
+    @property
+    def bytes(self) -> int:
+        return min(sum(buffer.bytes for buffer in self.sources), 2 * self.needed) + self.written
+
+
+def estimate(graph: g.Graph) -> Rival:
     depths: dict[Buffer, int] = defaultdict(int)
     sources: dict[Buffer, frozenset[Buffer]] = {}
-    passes: dict[tuple[g.Scope, int, int], set[Buffer]] = defaultdict(set)
+    passes: dict[tuple[g.Scope, int, int], _Pass] = defaultdict(_Pass)
     long: list[g.Node] = []
     computed: set[Buffer] = set()
-    launches = moved = extra = arithmetic = 0.0
+    launches = moved = instructions = 0.0
 
     def read(buffers: Iterable[Buffer]) -> frozenset[Buffer]:
         """The arrays in memory behind these, with everything element-wise fused."""
@@ -56,40 +89,31 @@ def estimate(graph: g.Graph, gpu: Gpu) -> Rival:
         operands = [load.attr for load in loads(g.expressions(node))] + g.whole_operands(node)
         depth, elements = max([depths[buffer] for buffer in operands], default=0), _elements(node)
         work = sum(weight(x) for x in walk(g.expressions(node)) if x.op != "load" and x.dtype is not INDEX)
-        arithmetic += work * elements * node.scope.trips
+        instructions += work * elements * node.scope.trips
         if isinstance(node, g.Loop):
             long.append(node)
             launches += _TRIP_LAUNCHES * node.inner.trips
-            moved += node.inner.trips * sum(2 * c.state.bytes for c in node.carries if c.next in sources)
+            moved += node.inner.trips * sum(2 * c.state.bytes for c in node.carries if c.next in computed)
         elif isinstance(node, g.Prefix | g.Reduce) and _length(node) > _SHORT_REDUCTION:
             long.append(node)
-            whole = [buffer for buffer in read(operands) if buffer.size <= elements]
-            passes[node.scope, depth, node.results[0].size].update(whole, node.results)
+            passes[node.scope, depth, node.results[0].size].add(read(operands), elements, node.results)
             depth += 1
         elif isinstance(node, g.Compute | g.Prefix | g.Reduce):
             sources.update(dict.fromkeys(node.results, read(operands)))
             computed.update(node.results if work or not computed.isdisjoint(operands) else ())
         depths.update(dict.fromkeys(node.results, depth))
+    if _is_one_kernel(long):
+        return Rival(1, 0, instructions)
 
-    least = sum(buffer.bytes for buffer in (*graph.inputs, *graph.outputs))
     # Arithmetic on a prefix, or on a reduction that is broadcast back, takes another pass.
     largest = max([node.results[0].size for node in long if not isinstance(node, g.Prefix)], default=0)
     for output in graph.outputs:
         if depths[output] and output in computed and output.size > largest:
-            whole = [buffer for buffer in read([output]) if buffer.size <= output.size]
-            passes[graph.scope, depths[output], 0].update(whole, [output])
-    for (scope, _, _), buffers in passes.items():
-        extra += scope.trips * sum(buffer.bytes for buffer in buffers)
+            passes[graph.scope, depths[output], 0].add(read([output]), output.size, [output])
+    sweeps = sorted(scope.trips * found.bytes for (scope, _, _), found in passes.items())
     outermost = sum(scope is graph.scope for scope, _, _ in passes)
-    if _is_one_kernel(long):
-        launches, moved = 1, least
-    else:
-        launches += max(min(outermost, 2), int(outermost * _UNFUSED_SHARE))
-        moved += min(extra, least + (extra - least) * _UNFUSED_SHARE)
-    busy = _ARITHMETIC_SHARE * arithmetic / (gpu.cores * LANES)
-    return Rival(
-        math.ceil(launches), moved, launches * gpu.launch_cycles + moved / gpu.bytes_per_cycle + busy
-    )
+    launches += max(min(outermost, 2), int(outermost * _UNFUSED_SHARE))
+    return Rival(math.ceil(launches), moved + _UNFUSED_SHARE * sum(sweeps[:-1]), instructions)
 
 
 def _elements(node: g.Node) -> int:

@@ -1,4 +1,4 @@
-"""Replaces the cost model's judgement with chance, so that tests reach every schedule that is legal."""
+"""Overrules the cost model in tests: by chance, to reach every legal schedule, and to keep emulation quick."""
 
 import contextlib
 import dataclasses
@@ -8,23 +8,29 @@ from unittest import mock
 
 from cinnjax.schedule import gpu, gpu_cost, gpu_thread
 
-# Threads that meet are slow to emulate.
-_MOST_THREADS = 2048
+
+def _repriced(price):
+    plan = gpu_cost.Planner._plan
+
+    def changed(*args):
+        found = plan(*args)
+        return found if found.cycles == math.inf else dataclasses.replace(found, cycles=price(found))
+
+    return mock.patch.object(gpu_cost.Planner, "_plan", changed)
+
+
+def few_teams(most_threads):
+    """Threads that meet are slow to emulate, so many items get a thread each."""
+    return _repriced(lambda p: math.inf if p.width > 1 and p.teams * p.width > most_threads else p.cycles)
 
 
 @contextlib.contextmanager
 def arbitrary_schedules(seed):
-    rng, plan, shared = random.Random(seed), gpu_cost.Planner._plan, gpu_cost._Count.shared
-    longest = rng.choice([4, 64, 512])
-
-    def any_plan(planner, items, width, vector):
-        found = plan(planner, items, width, vector)
-        too_many = width > 1 and (found.teams * width > _MOST_THREADS or width > longest)
-        cycles = math.inf if too_many or found.cycles == math.inf else 1e4 * rng.random() ** 2
-        return dataclasses.replace(found, cycles=cycles)
-
+    rng, shared = random.Random(seed), gpu_cost._Count.shared
+    widest = rng.choice([4, 64, 512])
     with (
-        mock.patch.object(gpu_cost.Planner, "_plan", any_plan),
+        _repriced(lambda plan: math.inf if plan.width > widest else 1e4 * rng.random() ** 2),
+        few_teams(1024),
         mock.patch.object(
             gpu_cost._Count, "shared", lambda *args: shared(*args) * rng.choice([0, 0, 0.1, 9])
         ),

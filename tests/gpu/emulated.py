@@ -14,7 +14,7 @@ from cinnjax import pipeline_gpu
 from cinnjax.frontend import platforms
 from cinnjax.runtime import cache, cpu, gpu, handler, linker
 from cinnjax.target import Gpu
-from tests.gpu.arbitrary import arbitrary_schedules
+from tests.gpu.arbitrary import arbitrary_schedules, few_teams
 from tests.gpu.device import OnDevice
 from tests.gpu.emulator import Fault, Kernel, host_object
 
@@ -124,6 +124,6 @@ def emulated(target=H100, edit=None):
 @contextlib.contextmanager
 def variously_emulated(turn):
     """Schedules for an H100, for a tiny GPU and by chance take turns."""
-    chance = arbitrary_schedules(turn) if turn % 4 >= 2 else contextlib.nullcontext()
+    chance = arbitrary_schedules(turn) if turn % 4 >= 2 else few_teams(4096)
     with chance, emulated(TINY if turn % 4 else H100) as record:
         yield record

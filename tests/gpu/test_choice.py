@@ -38,6 +38,11 @@ LEFT = {
     "element-wise": (lambda x, bias: jax.nn.gelu(x + bias), ROWS, ROW),
     "softmax": (jax.nn.softmax, ROWS),
     "norm forward": (layer_norm, ROWS, ROW, ROW),
+    "a few rows of a large table": (
+        lambda x, at: jax.nn.softmax(x[at], 0),
+        array(1 << 20, 1024),
+        array(4096, dtype=np.int32),
+    ),
     "column sum": (lambda x: (x * x).sum(0), ROWS),
     "a prefix alone": (lambda x: jnp.cumsum(x, 1), ROWS),
     "a long prefix alone": (lambda x: jnp.cumsum(x, 1), array(4096, 16384)),

@@ -1,4 +1,4 @@
-"""Every edge case of the numeric contract again, on the emulated GPU."""
+"""Every edge case of the numeric contract, and what the fuzzer once found, on the emulated GPU."""
 
 import zlib
 
@@ -10,6 +10,7 @@ from tests import (
     test_edge_cases_shapes,
     test_edge_cases_state,
 )
+from tests.fuzz import test_found
 from tests.gpu.emulated import variously_emulated
 
 # This one is about the CPU's threads and cache, in processes of its own.
@@ -20,6 +21,7 @@ for module in (
     test_edge_cases_operators,
     test_edge_cases_shapes,
     test_edge_cases_state,
+    test_found,
 ):
     globals().update(
         {name: x for name, x in vars(module).items() if name.startswith("test_") and name != _CPU_ONLY}

@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 import pytest
+from jax import lax
 
 import cinnjax
 from benchmarks import gpu_launches, programs
 from cinnjax.fusion.simplify import simplify
 from cinnjax.importer import import_module
 from cinnjax.schedule import gpu_rival
-from cinnjax.target import Gpu
 from tests.gpu.device import OnDevice
 from tests.gpu.support import array, compiled, groups
 
@@ -37,10 +37,13 @@ def test_launches(name):
 def test_the_estimate_of_xla_is_no_worse_than_xla(name):
     with programs.built(name, 16) as (fn, args):
         (group,), real = groups(fn, *args), gpu_launches.count(jax.jit(fn), *args)
-        estimate = gpu_rival.estimate(simplify(import_module(group.module())), Gpu())
+        estimate = gpu_rival.estimate(simplify(import_module(group.module())))
+        once = sum(
+            leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((args, jax.eval_shape(fn, *args)))
+        )
 
     assert estimate.launches <= real.launches
-    assert estimate.bytes_moved <= 1.25 * real.bytes
+    assert once + estimate.extra_bytes <= 1.25 * real.bytes
 
 
 def test_xla_copies_nothing_around_an_update_in_place():
@@ -56,3 +59,12 @@ def test_the_tests_can_launch_a_kernel_by_itself():
     function = OnDevice(kernel, None).function([None])
 
     assert gpu_launches.count(function, array(1, dtype=np.uint8), array(400, dtype=np.uint8)).ours == 1
+
+
+def test_a_launch_whose_results_are_the_whole_state_of_xlas_loop():
+    step = lambda state: (lax.optimization_barrier(state[0]) * 2, state[1] + 1)
+    program = lambda x: lax.while_loop(lambda state: state[1] < 3, step, (x, np.int32(0)))
+
+    count = gpu_launches.count(cinnjax.fuse(program, backend="native"), array(5))
+
+    assert count.loops == 1 and count.ours > 0

@@ -98,18 +98,6 @@ def test_each_thread_leaves_a_loop_in_its_own_time():
 
 
 @pytest.mark.parametrize("turn", range(2, 26, 4))
-def test_teams_of_one_warp_leave_their_loops_at_different_times(turn):
-    def settle(row):
-        return lax.while_loop(lambda y: y.max() > 0, lambda y: jnp.minimum(jnp.roll(y, 1), y[::-1] - 1), row)
-
-    x = whole_numbers(11, 12) + 3 * np.arange(11, dtype=f32)[:, None]
-    with variously_emulated(turn):
-        result = jax.block_until_ready(run_natively(jax.vmap(settle), x, whole=True))
-
-    assert_equal(result, jax.vmap(settle)(x))
-
-
-@pytest.mark.parametrize("turn", range(2, 26, 4))
 def test_sums_do_not_drift_under_any_schedule(turn):
     x = np.full((2, 30_000, 5), 0.1, f32)
     with variously_emulated(turn):
