@@ -1,22 +1,14 @@
-"""Facts about what loops and branches carry: which arrays change only in part, and which items have finished."""
+"""What loops and branches carry: which arrays change only in part, and which items have finished."""
 
 from __future__ import annotations
 
-from cinnjax.ir.buffers import Buffer, loads
+from collections import Counter
+from collections.abc import Mapping
+
+from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.folding import FALSE
-from cinnjax.ir.graph import (
-    Branch,
-    Compute,
-    Graph,
-    Loop,
-    Node,
-    Reduce,
-    Update,
-    expressions,
-    position,
-    whole_operands,
-)
+from cinnjax.ir.graph import Branch, Compute, Graph, Loop, Node, Reduce, Update, position
 from cinnjax.ir.rewrite import rewriter
 
 
@@ -32,15 +24,17 @@ def origins(graph: Graph) -> dict[Buffer, Buffer]:
                 if carry.first and carry.state in lineage(carry.next, found):
                     found[result] = carry.first
         elif isinstance(node, Branch):
+            arms = set(node.arms)
             for n, result in enumerate(node.results):
                 lines = [[arm[n], *lineage(arm[n], found)] for arm in node.yields]
-                outside = [old for line in lines for old in line if scopes.get(old) not in node.arms]
+                outside = Counter(old for line in lines for old in line if scopes.get(old) not in arms)
                 if outside:
-                    found[result] = max(outside, key=outside.count)
+                    found[result] = max(outside, key=outside.__getitem__)
     return found
 
 
 def lineage(buffer: Buffer, found: dict[Buffer, Buffer]) -> list[Buffer]:
+    """The ever older arrays that `buffer` is a changed form of, given the `origins`."""
     line = []
     while buffer in found:
         line.append(buffer := found[buffer])
@@ -51,7 +45,7 @@ def updated_in_place(graph: Graph) -> set[Buffer]:
     return set(origins(graph).values())
 
 
-def unfinished(loop: Loop, graph: Graph, makers: dict[Buffer, Node]) -> Buffer | None:
+def unfinished(loop: Loop, makers: Mapping[Buffer, Node], uses: Counter[Buffer]) -> Buffer | None:
     """P, if the loop runs while `any(P)` and changes no carry where P is false. `vmap` makes such loops.
 
     If nothing else connects the items, each may then leave the loop as soon as it has finished.
@@ -59,14 +53,9 @@ def unfinished(loop: Loop, graph: Graph, makers: dict[Buffer, Node]) -> Buffer |
     test = makers.get(loop.control.attr) if loop.control.op == "load" else None
     if not isinstance(test, Reduce) or test.scope is not loop.inner or test.combiner.name != "or":
         return None
-    if test.inits != (FALSE,) or test.values[0].op != "load":
+    if test.inits != (FALSE,) or test.values[0].op != "load" or uses[test.results[0]] > 1:
         return None
     flags: Buffer = test.values[0].attr
-    for node in graph.nodes:
-        if test.results[0] in whole_operands(node) or (
-            node is not loop and loop.control in loads(expressions(node))
-        ):
-            return None
 
     def cleared(load: Expr) -> Expr:
         view = makers.get(load.attr)
@@ -76,11 +65,12 @@ def unfinished(loop: Loop, graph: Graph, makers: dict[Buffer, Node]) -> Buffer |
     when_finished = rewriter(finish=cleared)
 
     def stays(new: Buffer, old: Buffer) -> bool:
-        node = makers.get(new)
-        if isinstance(node, Update):
-            return node.base is old and when_finished(node.guard) is FALSE
-        return new is old or (
-            isinstance(node, Compute) and when_finished(node.body) is old[position(old.size)]
-        )
+        while isinstance(node := makers.get(new), Update):
+            if node.base is None or when_finished(node.guard) is not FALSE:
+                return False
+            new = node.base
+        if new is old:
+            return True
+        return isinstance(node, Compute) and when_finished(node.body) is old[position(old.size)]
 
     return flags if all(stays(carry.next, carry.state) for carry in loop.carries) else None

@@ -5,6 +5,8 @@ Whatever might need a copy gets one here, and `copies.py` removes those that tur
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -30,19 +32,20 @@ from cinnjax.ir.rewrite import Rewrite, rename
 # A carry of so few elements is private to its loop, and so may live in registers, even if it changes in part.
 _FEW_ELEMENTS = 32
 
+# So few arms of a branch are tried one after another.
+_FEW_ARMS = 16
+
 
 def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int, tiles_products: bool = False) -> Program:
     graph, factors = lay_out(graph) if tiles_products else (graph, set())
-    makers = producers(graph.nodes)
-    flags = {n: unfinished(n, graph, makers) for n in graph.nodes if isinstance(n, g.Loop)}
+    makers, counts = producers(graph.nodes), uses(graph)
+    flags = {n: unfinished(n, makers, counts) for n in graph.nodes if isinstance(n, g.Loop)}
     inlining = inline(graph, [*factors, *filter(None, flags.values())], cache_bytes)
     nodes = defaultdict(list)
     for node in graph.nodes:
         if node not in inlining.inlined:
             nodes[node.scope].append(node)
-    lowering = _Lowering(
-        nodes, inlining.resolve, origins(graph), flags, cache_bytes, tiles_products, uses(graph)
-    )
+    lowering = _Lowering(nodes, inlining.resolve, origins(graph), flags, cache_bytes, tiles_products, counts)
 
     outputs = [Buffer(x.dtype, x.size, f"out{n}") for n, x in enumerate(graph.outputs)]
     stages = lowering.stages(graph.scope)
@@ -200,10 +203,7 @@ class _Lowering:
             )
             arms.append(copies.coalesce(stages, list(names.values()), node.results, ())[0])
         axes, arms = self.lifted(arms, node.results, ())
-        bodies = self.nested(arms, axes)
-        body = bodies.pop()
-        for condition in reversed(node.conditions):
-            body = (If(self.resolve(condition), bodies.pop(), body),)
+        body = _first_true([*map(self.resolve, node.conditions)], self.nested(arms, axes))
         fresh = [result for result in node.results if result not in names.values()]
         return [*outside, Stage(dict.fromkeys(axes, Kind.PARALLEL), body, overwrites=fresh)]
 
@@ -222,6 +222,15 @@ class _Lowering:
             parts = [products.in_blocks(part, self.cache_bytes) for part in parts]
         stages = align([stage for part in parts for stage in part])
         return _like(parts, map(products.closed, stages) if self.tiles_products else stages)
+
+
+def _first_true(conditions: Sequence[Expr], arms: Sequence[Body]) -> Body:
+    """The first arm whose condition holds, or else the last. Many are halved, to keep the nesting shallow."""
+    if not conditions:
+        return arms[0]
+    cut = 1 if len(arms) <= _FEW_ARMS else len(arms) // 2
+    early, late = _first_true(conditions[: cut - 1], arms[:cut]), _first_true(conditions[cut:], arms[cut:])
+    return (If(functools.reduce(operator.or_, conditions[:cut]), early, late),)
 
 
 def _like(parts: list[list[Stage]], stages: Iterable[Stage]) -> list[list[Stage]]:

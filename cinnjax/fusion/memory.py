@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr
-from cinnjax.ir.index import digit, without_digit
+from cinnjax.ir.index import common_digit, without_digit
 from cinnjax.ir.loops import Alloc, Body, For, Program, Stmt, bottom_up, rewritten, with_bodies
 from cinnjax.ir.rewrite import rewriter
 
@@ -62,10 +62,8 @@ def _place(body: Body, buffers: Sequence[Buffer], digits: _Digits) -> Body:
             here[first].append(Alloc(buffer))
             continue
         deeper[id(inner[0])].append(buffer)
-        if isinstance(stmt, For):
-            strides = {digit(offset, stmt.axis) for offset in stmt.accesses[buffer]}
-            if len(strides) == 1 and (stride := strides.pop()):
-                digits[buffer].append((stride, stmt.axis.extent))
+        if isinstance(stmt, For) and (stride := common_digit(stmt.accesses[buffer], stmt.axis)):
+            digits[buffer].append((stride, stmt.axis.extent))
 
     placed: list[Stmt] = []
     for n, stmt in enumerate(body):

@@ -71,6 +71,8 @@ def _cut(stage: Stage, written: Collection[Buffer], cache_bytes: int) -> list[St
     size = next((n for n in range(wanted, min(_FEWEST_ROWS, wanted) - 1, -1) if rows.extent % n == 0), wanted)
     size = wanted if rows in product.columns else size
     count, rest = divmod(rows.extent, size)
+    if rest == 1:  # an axis with one value would fold away, and leave no product
+        count, rest = count - 1, rest + size
     block, within, last = axis(count), axis(size), axis(rest)
     stage = replace(stage, blocks=(*product.batch, *outer))
     main = replace(

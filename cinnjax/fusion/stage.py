@@ -10,7 +10,7 @@ from functools import cached_property
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.folding import TRUE
-from cinnjax.ir.index import digit
+from cinnjax.ir.index import common_digit
 from cinnjax.ir.loops import Body, For, If, Kind, Stmt, rewritten, statements
 from cinnjax.ir.rewrite import Rewrite, substitute
 
@@ -57,8 +57,7 @@ class Stage:
 
     def digit(self, buffer: Buffer, axis: Expr) -> int | None:
         """The stride of the slices of `buffer` that values of `axis` have to themselves, if they do."""
-        found = {digit(offset, axis) for offset in self.accesses[buffer]}
-        return found.pop() if len(found) == 1 else None
+        return common_digit(self.accesses[buffer], axis)
 
     def rewritten(self, expr: Rewrite) -> Stage:
         return replace(self, body=rewritten(self.body, expr), setup=rewritten(self.setup, expr))

@@ -9,16 +9,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from cinnjax.ir.dtypes import BOOL, INDEX, U64, DType
-from cinnjax.ir.expr import Expr, apply, build, const, convert, intern, simplifies
+from cinnjax.ir.expr import Expr, apply, build, const, convert, intern, simplifies, walk
 
 Shape = tuple[int, ...]
 Terms = dict[Expr, int]
 
 ZERO = const(0)
+
+_ARITHMETIC = ("linear", "floordiv", "mod", "clamp")
+
+# A sum past this has its weights reduced before a `mod`, so that no chain of views overflows an index.
+_LARGE = 1 << 31
 
 
 def terms(index: Expr) -> tuple[Terms, int]:
@@ -98,7 +103,7 @@ def _arithmetic(op: str, dtype: DType, args: tuple[Expr, ...], attr: Any) -> Exp
 
 
 def _divide(index: Expr, divisor: int) -> tuple[Expr, Expr]:
-    """`whole` and `rest` such that index = divisor * whole + rest, where the least rest is in [0, divisor)."""
+    """`whole` and `rest` such that index = divisor * whole + rest, with the least rest in [0, divisor)."""
     atoms, constant = terms(index)
     rest = {atom: weight for atom, weight in atoms.items() if weight % divisor}
     whole = {atom: weight // divisor for atom, weight in atoms.items() if not weight % divisor}
@@ -144,7 +149,11 @@ def _mod(op: str, dtype: DType, args: tuple[Expr, ...], divisor: int) -> Expr:
     atoms, constant = terms(rest)
     opened = [(a.args[0] if a.op == "mod" and w * a.attr % divisor == 0 else a, w) for a, w in atoms.items()]
     if any(part is not atom for (part, _), atom in zip(opened, atoms, strict=True)):
-        return weighted_sum(opened, constant) % divisor
+        total = weighted_sum(opened, constant)
+        if total.high - total.low > _LARGE:
+            atoms, constant = terms(total)
+            total = linear({atom: weight % divisor for atom, weight in atoms.items()}, constant)
+        return total % divisor
     if found := _common_factor(rest, divisor):
         factor, upper, lower = found
         return upper % (divisor // factor) * factor + lower
@@ -211,6 +220,12 @@ def digit(offset: Expr, axis: Expr) -> int | None:
     return stride if stride > 0 and offset // stride % axis.extent is axis else None
 
 
+def common_digit(offsets: Iterable[Expr], axis: Expr) -> int | None:
+    """The `digit` of the axis, if it is the same in all the offsets."""
+    found = {digit(offset, axis) for offset in offsets}
+    return found.pop() if len(found) == 1 else None
+
+
 def without_digit(offset: Expr, stride: int, extent: int) -> Expr:
     """The offset in a buffer that holds one slice."""
     return offset // (stride * extent) * stride + offset % stride
@@ -220,13 +235,17 @@ def step(index: Expr, axis: Expr) -> float:
     """Roughly how far `index` moves when `axis` goes up by one. An index from an array may jump anywhere."""
     if axis not in index.axes:
         return 0
-    match index.op:
-        case "axis":
-            return 1
-        case "linear":
-            return sum(abs(w) * step(atom, axis) for atom, w in zip(index.args, index.attr[0], strict=True))
-        case "floordiv":
-            return float(step(index.args[0], axis) / index.attr)
-        case "mod" | "clamp":
-            return min(step(index.args[0], axis), index.high - index.low)
-    return math.inf
+    steps: dict[Expr, float] = {axis: 1}
+    for node in walk([index], lambda part: axis not in part.axes or part.op not in _ARITHMETIC):
+        inner = [_step_of(arg, axis, steps) for arg in node.args]
+        if node.op == "linear":
+            steps[node] = sum(abs(weight) * move for weight, move in zip(node.attr[0], inner, strict=True))
+        elif node.op == "floordiv":
+            steps[node] = inner[0] / node.attr
+        else:
+            steps[node] = min(inner[0], node.high - node.low)
+    return _step_of(index, axis, steps)
+
+
+def _step_of(index: Expr, axis: Expr, known: Mapping[Expr, float]) -> float:
+    return known.get(index, math.inf if axis in index.axes else 0)

@@ -47,7 +47,7 @@ def rewriter(
                 new = args[0]
             else:
                 new = node if args == needs else build(node.op, node.dtype, args, node.attr)
-                if finish and new.op == "load":
+                if finish and node.op == new.op == "load":
                     new = finish(new)
             results[stack.pop().serial] = new
         return results[root.serial]

@@ -79,15 +79,16 @@ class _Scheduler:
     arguments: set[Buffer]
 
     def partition(self, stmt: Stmt) -> Body:
-        if (
-            isinstance(stmt, For)
-            and stmt.kind is not Kind.PRODUCT
-            and 0 < len(cuts := reshape.breakpoints(stmt)) < _MOST_PIECES
-        ):
-            cut = reshape.pieces(stmt, cuts)
-            if self.planner.cost(cut) < _PARTITION_GAIN * self.planner.plan(stmt).cost:
-                return cut
-        return (stmt,)
+        """Cuts a loop where its sources change, if that pays."""
+        if not isinstance(stmt, For) or stmt.kind is Kind.PRODUCT:
+            return (stmt,)
+        cuts = reshape.breakpoints(stmt)
+        # With nothing left of an ordered loop, the one around it could get lanes, and they would reorder it.
+        vanishes = stmt.kind is Kind.ORDERED and len(cuts) + 1 == stmt.trips
+        if vanishes or not 0 < len(cuts) < _MOST_PIECES:
+            return (stmt,)
+        cut = reshape.pieces(stmt, cuts)
+        return cut if self.planner.cost(cut) < _PARTITION_GAIN * self.planner.plan(stmt).cost else (stmt,)
 
     def body(self, body: Body, worth: float = math.inf, has_lanes: bool = False) -> Body:
         result: list[Stmt] = []

@@ -16,7 +16,7 @@ from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.costs import LIKELY_TRIPS
 from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.index import linear, terms
-from cinnjax.ir.loops import Alloc, Body, For, Kind, Stmt, Store, While, rewritten, statements
+from cinnjax.ir.loops import Alloc, Body, For, If, Kind, Stmt, Store, While, rewritten, statements
 from cinnjax.ir.rewrite import rewriter
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.schedule.reshape import at, piece
@@ -75,6 +75,8 @@ def runs(body: Body, lanes: Uniformity, done: Collection[Buffer] = ()) -> list[R
                 continue
             if buffer in whole.writes and (len(groups) > 1 or not _owns(base, high - low + 1)):
                 continue
+            if buffer in whole.writes and not _guards(body, buffer) <= inner | base.axes:
+                continue
             used = sum(math.prod(a.high - a.low + 1 for a in terms(move)[0]) for move in moves)
             worth = buffer in whole.writes or abs(address.stride) > SHUFFLED_STRIDE
             if (
@@ -104,6 +106,12 @@ def _visits(body: Body, buffer: Buffer) -> int:
                 stmt.trips if isinstance(stmt, For) else LIKELY_TRIPS if isinstance(stmt, While) else 1
             )
     return total
+
+
+def _guards(body: Body, buffer: Buffer) -> set[Expr]:
+    """The axes that decide whether the buffer is written."""
+    branches = [stmt for stmt in statements(body) if isinstance(stmt, If) and buffer in stmt.writes]
+    return {found for branch in branches for found in branch.condition.axes}
 
 
 def _owns(base: Expr, length: int) -> bool:

@@ -1,0 +1,91 @@
+"""Programs on the edge of what a pass may do, and programs long enough to show one that scales badly."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from cinnjax.ir.loops import For, If, Kind, While, statements
+from tests.support import INF, assert_equal, assert_same, run_natively, whole_numbers
+from tests.test_fusion import compiled
+
+
+def test_a_short_map_of_large_items_keeps_each_item_with_its_temporaries():
+    fn = lambda xs: lax.map(lambda x: (x * x.sum(1)).sum(1), xs)
+    xs = whole_numbers(3, 1800, 1800)
+
+    assert_equal(run_natively(fn, xs, whole=True), (xs * xs.sum(2)[:, None]).sum(2))
+
+
+def test_a_result_that_all_items_share_is_written_only_by_the_first():
+    def fn(grid, rows):
+        return lax.scan(lambda grid, y: (jnp.tanh(grid) * 2 + y[0, 0], y.cumsum(1)), grid, rows)
+
+    args = whole_numbers(64, 5000), whole_numbers(6, 40, 9)
+    body = [stmt for kernel in compiled(fn, *args).kernels for stmt in kernel.body]
+    writes = lambda body: {s for s in statements(body) if any(x.attr.name == "out1" for x in s.targets)}
+    guarded = [stmt for stmt in statements(body) if isinstance(stmt, If)]
+
+    assert any(isinstance(stmt, For) and stmt.kind is Kind.CHUNKS for stmt in body)
+    assert writes(body) == writes(guarded) != set()
+    assert_equal(run_natively(fn, *args, whole=True)[1], args[1].cumsum(2))
+
+
+@pytest.mark.parametrize("m, k, n", [(129, 16, 24), (9, 257, 10), (9, 16, 257)])
+def test_a_product_may_leave_one_row_or_column_after_its_blocks(m, k, n):
+    a, b = whole_numbers(3, m, k), whole_numbers(3, k, n)
+
+    assert_equal(run_natively(lambda a, b: ((a @ b) ** 2).max(1), a, b, whole=True), ((a @ b) ** 2).max(1))
+
+
+def test_overlapping_windows_of_a_scatter_are_written_in_order():
+    def fn(x, a, b, starts):
+        windows = jnp.stack([a * a + 1, abs(b) * 3], 1)
+        return lax.scatter(x, starts[:, None], windows, lax.ScatterDimensionNumbers((1,), (), (0,)))
+
+    args = whole_numbers(70), whole_numbers(64), whole_numbers(64, seed=2), np.arange(64, dtype=np.int32)
+
+    assert_equal(run_natively(fn, *args, whole=True), fn(*args))
+
+
+@pytest.mark.parametrize("batch", [(), (20,)])
+def test_a_carry_keeps_its_minus_zeros_until_a_sparse_array_is_added(batch):
+    def fn(x):
+        return lax.scan(lambda x, i: (x + jnp.zeros(40).at[i].set(1.0), 1 / x[39]), x, jnp.arange(8))
+
+    last, seen = run_natively(jax.vmap(fn) if batch else fn, -np.zeros((*batch, 40), np.float32), whole=True)
+
+    assert_same(last, np.broadcast_to(np.float32(np.arange(40) < 8), (*batch, 40)))
+    assert_same(seen, np.broadcast_to(np.float32([-INF] + 7 * [INF]), (*batch, 8)))
+
+
+def test_items_with_a_chain_of_small_updates_leave_their_loop_one_by_one():
+    def fn(x, stop):
+        step = lambda state: (state[0] + 1, state[1].at[state[0]].set(1).at[state[0] + 9].add(2))
+        return lax.while_loop(lambda state: state[0] < stop, step, (0, x))
+
+    args = whole_numbers(100, 50), np.arange(100, dtype=np.int32) % 13
+    body = [stmt for kernel in compiled(jax.vmap(fn), *args).kernels for stmt in kernel.unscheduled]
+
+    assert not any(isinstance(stmt, While) for stmt in body)
+    assert_equal(run_natively(jax.vmap(fn), *args, whole=True), jax.vmap(fn)(*args))
+
+
+def test_a_switch_may_have_hundreds_of_arms():
+    arms = [lambda x, n=n: x * n + 1 for n in range(400)]
+    fn = lambda choices, x: lax.map(lambda choice: lax.switch(choice, arms, x), choices)
+    choices, x = np.int32([0, 1, 7, 8, 199, 200, 398, 399, 1000, -1]), whole_numbers(3)
+
+    assert_equal(run_natively(fn, choices, x, whole=True), choices.clip(0, 399)[:, None] * x + 1)
+
+
+def test_a_long_chain_of_shuffles_keeps_its_indices_small():
+    def fn(x):
+        for n in range(90):
+            x = x.reshape([(6, 35), (10, 21), (14, 15)][n % 3]).T
+        return x.sum(0)
+
+    x = whole_numbers(210)
+
+    assert_equal(run_natively(fn, x, whole=True), fn(x))
