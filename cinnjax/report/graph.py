@@ -151,7 +151,8 @@ class _Drawing:
                 refused = [eqn for eqn in run if eqn in partition.refused]
                 node = self.run(run, refused, origins, None, markup.GREY)
                 bodies = partition.bodies.get(run[0], ())
-                if node and any(body.groups for body in bodies):
+                inside = (self.report.groups[self.numbers[g]] for body in bodies for g in body.groups)
+                if node and not all(group.declined for group in inside):
                     self.bodies(run[0], bodies, node)
 
     def bodies(self, eqn: JaxprEqn, bodies: Sequence[Partition], node: str) -> None:
