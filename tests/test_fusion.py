@@ -1,4 +1,4 @@
-"""What the back half promises about the shape of its code: passes over memory, temporaries and shared code."""
+"""The shape of the code that the back half promises: passes over memory, temporaries and shared code."""
 
 import re
 
@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import cinnjax
-from cinnjax.ir.loops import For, Kind, statements
+from cinnjax.ir.loops import Kind, loops, statements
 from cinnjax.pipeline import compile_cpu
 from cinnjax.schedule.cost import Planner
 from tests.support import (
@@ -34,7 +34,7 @@ def readers(group, name):
 
 
 def kinds(group):
-    return {s.kind for kernel in group.kernels for s in statements(kernel.unscheduled) if isinstance(s, For)}
+    return {loop.kind for kernel in group.kernels for loop in loops(kernel.unscheduled)}
 
 
 def layer_norm(x, gain):
@@ -120,12 +120,8 @@ def test_a_stencil_loop_never_copies_its_grid(trips, batched):
         return lax.fori_loop(0, trips, lambda _, u: u.at[1:-1].set(u[2:] - u[:-2] + jnp.roll(u, 3)[1:-1]), u)
 
     fn, u = (jax.vmap(relax), whole_numbers(5, 700)) if batched else (relax, whole_numbers(700))
-    loop = next(
-        s
-        for k in compiled(fn, u).kernels
-        for s in statements(k.unscheduled)
-        if getattr(s, "kind", 0) is Kind.SERIAL
-    )
+    body = [stmt for kernel in compiled(fn, u).kernels for stmt in kernel.unscheduled]
+    loop = next(loop for loop in loops(body) if loop.kind is Kind.SERIAL)
 
     assert len([s for s in statements(loop.body) if s.targets]) == 1
     assert_equal(run_natively(fn, u, whole=True), fn(u))
@@ -210,6 +206,28 @@ def test_equal_kernels_are_compiled_once():
 
     assert len(group.kernels) == 5
     assert len(re.findall("define internal void @task", group.llvm)) == 1
+
+
+def test_kernels_of_a_group_call_a_buffer_by_the_same_name():
+    fn = lambda x: (x - x.max(0)) / (x - x.max(0)).sum(0)[::-1].cumsum()
+    kernels = compiled(fn, normal(3000, 300)).kernels
+    declared = [name for k in kernels for name in re.findall(r"(tmp\d+): ", k.unscheduled_loops)]
+    used = [set(re.findall(r"(tmp\d+)\[", kernel.loops)) for kernel in kernels]
+
+    assert len(declared) == len(set(declared)) and set().union(*used) <= set(declared)
+    assert used[0] & used[-1]
+
+
+def test_a_listing_keeps_the_brackets_of_factors_and_subtracts_plainly():
+    (kernel,) = compiled(lambda x, y: ((x + 1) * y[::-1]).sum(), normal(100), normal(100)).kernels
+
+    assert "out0[0] += (in0[i0] + 1.0) * in1[99 - i0]" in kernel.unscheduled_loops
+
+
+def test_clearing_the_sums_of_a_product_is_no_kernel_of_its_own():
+    (kernel,) = compiled(lambda a, b: a.T @ b, normal(4000, 32), normal(4000, 48)).kernels
+
+    assert "matrix products in register tiles" in kernel.schedule
 
 
 def test_a_loop_with_too_little_work_is_left_to_xla_with_the_reason():

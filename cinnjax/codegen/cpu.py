@@ -1,8 +1,11 @@
 """A scheduled program as an LLVM module for the CPU runtime.
 
 The module defines `@run(buffers, pool)`, where `buffers` points to the inputs, outputs and scratch. Each loop
-over chunks is a *task*, which `@cinnjax_parallel` calls from several threads. A task gets all that it needs in
-an environment, so kernels that differ only in their arrays have the same text, and compile once.
+over chunks is a *task*, which `@cinnjax_parallel` calls from several threads. A task gets all that it needs
+in an environment, so kernels that differ only in their arrays have the same text, and compile once.
+
+The emitter is built in layers: `Values` (expressions), `Statements` (control), `Masked` (control in lanes),
+`Accesses` (memory in lanes) and `VectorStatements` (folds across lanes).
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from cinnjax.codegen.vectors import VectorStatements
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import I64
 from cinnjax.ir.expr import Expr
-from cinnjax.ir.loops import For, Kind, Program, Stmt, statements
+from cinnjax.ir.loops import For, Kind, Program, Stmt, loops, statements
 from cinnjax.target import Cpu
 
 # A kernel may run on a caller's small stack. Buffers that might become registers always go there, and others
@@ -49,9 +52,9 @@ class _Function(VectorStatements):
         self.arena, self.stack_bytes = Arena(), 0
 
     def field(self, kind: str, record: str, position: int) -> str:
-        return self.pure(
-            f"load {kind}, ptr {self.pure(f'getelementptr i64, ptr {record}, i64 {position}', 0)}", 0
-        )
+        """A 64-bit field of a record that the function is given."""
+        place = self.pure(f"getelementptr i64, ptr {record}, i64 {position}", 0)
+        return self.pure(f"load {kind}, ptr {place}", 0)
 
     def scratch(self) -> str:
         """Where this function's arena starts."""
@@ -77,7 +80,7 @@ class _Function(VectorStatements):
 
 
 class _Task(_Function):
-    """The environment holds the first worker's scratch, the size of each one's, `axes`, and then `outside`."""
+    """The environment holds the first worker's scratch, the size of each one's, `axes`, and `outside`."""
 
     def __init__(self, module: Module, loop: For, axes: Sequence[Expr]) -> None:
         super().__init__(module)
@@ -95,9 +98,8 @@ class _Task(_Function):
     def pointer(self, buffer: Buffer) -> str:
         if buffer in self.pointers or buffer.data is not None:
             return super().pointer(buffer)
-        return self.field(
-            "ptr", "%environment", self.outside.setdefault(buffer, self.first_buffer + len(self.outside))
-        )
+        position = self.outside.setdefault(buffer, self.first_buffer + len(self.outside))
+        return self.field("ptr", "%environment", position)
 
 
 class _Main(_Function):
@@ -111,18 +113,16 @@ class _Main(_Function):
         return self.field("ptr", "%buffers", self.count)
 
     def pointer(self, buffer: Buffer) -> str:
-        return (
-            self.field("ptr", "%buffers", self.positions[buffer])
-            if buffer in self.positions
-            else super().pointer(buffer)
-        )
+        if buffer in self.positions:
+            return self.field("ptr", "%buffers", self.positions[buffer])
+        return super().pointer(buffer)
 
     def loop(self, loop: For) -> None:
         if loop.kind is not Kind.CHUNKS:
             return super().loop(loop)
-        inner = list(statements(loop.body))
-        bound = {loop.axis, *[stmt.axis for stmt in inner if isinstance(stmt, For)]}
-        axes = list({axis: None for stmt in inner for x in stmt.operands for axis in x.axes - bound})
+        bound = {inner.axis for inner in loops([loop])}
+        operands = [x for stmt in statements(loop.body) for x in stmt.operands]
+        axes = list(dict.fromkeys(axis for x in operands for axis in x.axes - bound))
         task = _Task(self.module, loop, axes)
         text = (*task.entry, *task.scopes[0].lines)
         if text not in self.module.names:
@@ -138,7 +138,7 @@ class _Main(_Function):
         environment = self.slot(f"[{len(fields)} x i64]")
         for n, field in enumerate(fields):
             self.do(f"store {field}, ptr {self.get(f'getelementptr i64, ptr {environment}, i64 {n}')}")
-        operands = f"ptr %pool, ptr @{name}, ptr {environment}, i64 {loop.trips}, i64 {workers}"
-        self.do(f"call void @cinnjax_parallel({operands})")
+        arguments = f"ptr %pool, ptr @{name}, ptr {environment}, i64 {loop.trips}, i64 {workers}"
+        self.do(f"call void @cinnjax_parallel({arguments})")
         for buffer in loop.writes:
             self.forget(buffer)

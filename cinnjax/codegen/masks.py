@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import I32, I64, DType
 from cinnjax.ir.expr import Expr, Function
 from cinnjax.ir.loops import Check, For, If, Kind, While
-from cinnjax.ir.uniformity import Address, Uniformity
+from cinnjax.ir.uniformity import Uniformity
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -29,7 +28,10 @@ class _Active:
 
 
 class Masked(Statements):
-    """A buffer that varies holds `pitch` lanes of one element, then of the next."""
+    """A buffer that varies holds `pitch` lanes of one element, then of the next.
+
+    `actives` has an entry for each scope that narrows the lanes, and `born` the one where a buffer was made.
+    """
 
     def __init__(self, module: Module) -> None:
         super().__init__(module)
@@ -37,7 +39,7 @@ class Masked(Statements):
         self.width = self.pitch = 1
         self.actives: list[_Active] = []
         self.born: dict[Buffer, _Active] = {}
-        self._addresses: dict[Expr, tuple[Address, tuple[Expr, ...]]] = {}
+        self._addresses: dict[Expr, tuple[int, tuple[Expr, ...]]] = {}
 
     def varies(self, buffer: Buffer) -> bool:
         return self.lanes is not None and buffer in self.lanes.varying
@@ -58,6 +60,7 @@ class Masked(Statements):
     def only(
         self, masks: Sequence[Mask], count: Value | None, writes: Collection[Buffer], is_floor: bool = False
     ) -> Iterator[list[str]]:
+        """A scope in which only these lanes run."""
         with self.scope(writes, is_floor, len(masks)) as lines:
             self.actives.append(_Active(masks, self.level, count))
             yield lines
@@ -66,76 +69,85 @@ class Masked(Statements):
     def masks(self, level: int) -> Sequence[Mask]:
         return next(active.masks for active in reversed(self.actives) if active.level <= level)
 
+    def existing(self, level: int) -> Sequence[Mask]:
+        """The lanes that have an iteration at all, whether or not a branch or loop has left them idle."""
+        masks = next(a.masks for a in reversed(self.actives) if a.level <= level and a.count)
+        return masks[: len(self.masks(level))]
+
     def first(self, count: int) -> list[Mask]:
         return [min(self.width, count - start) for start in range(0, count, self.width)]
 
     def narrowed(self, condition: Value, level: int = -1) -> list[str]:
-        masks, kind = self.masks(level % len(self.scopes)), f"<{self.width} x i1>"
+        """The active lanes in which the condition holds."""
+        masks = self.masks(level % len(self.scopes))
         texts = self.spread(condition, self.width, len(masks))
         return [
-            text
-            if mask == self.width
-            else self.pure(f"and {kind} {text}, {mask_text(mask, self.width)}", level)
+            text if mask == self.width else self._combined("and", [text, mask], level)
             for text, mask in zip(texts, masks, strict=False)
         ]
 
-    def any(self, masks: Sequence[str], level: int = -1) -> str:
-        kind = f"<{self.width} x i1>"
-        union = functools.reduce(lambda a, b: self.pure(f"or {kind} {a}, {b}", level), masks)
-        return self.pure(
-            f"icmp ne i{self.width} {self.pure(f'bitcast {kind} {union} to i{self.width}', level)}, 0", level
-        )
+    def any(self, masks: Sequence[Mask], level: int = -1) -> str:
+        return self.pure(f"icmp ne {self._bits(self._combined('or', masks, level), level)}, 0", level)
 
     def all(self, masks: Sequence[Mask]) -> str:
-        kind, texts = f"<{self.width} x i1>", [mask_text(mask, self.width) for mask in masks]
-        common = functools.reduce(lambda a, b: self.pure(f"and {kind} {a}, {b}"), texts)
-        return self.pure(
-            f"icmp eq i{self.width} {self.pure(f'bitcast {kind} {common} to i{self.width}')}, -1"
-        )
+        return self.pure(f"icmp eq {self._bits(self._combined('and', masks, -1), -1)}, -1")
+
+    def _combined(self, op: str, masks: Sequence[Mask], level: int) -> str:
+        texts = [mask_text(mask, self.width) for mask in masks]
+        return functools.reduce(lambda a, b: self.pure(f"{op} <{self.width} x i1> {a}, {b}", level), texts)
+
+    def _bits(self, mask: str, level: int) -> str:
+        """The mask as an integer operand, with its type."""
+        return f"i{self.width} " + self.pure(f"bitcast <{self.width} x i1> {mask} to i{self.width}", level)
 
     def loop(self, loop: For) -> None:
         if loop.kind is not Kind.LANES:
             return super().loop(loop)
         count, self.width = loop.axis.extent, loop.width
-        self.lanes, self.pitch = Uniformity(loop.axis, loop.body), math.ceil(count / loop.width) * loop.width
+        self.lanes, self.pitch = Uniformity(loop.axis, loop.body), loop.vectors * loop.width
         self._addresses.clear()
         with self.only(self.first(count), self.constant(count, I64), loop.writes) as lines:
             numbered = [numbers(range(start, start + self.width)) for start in range(0, count, self.width)]
             self.bind(loop.axis, Value(I32, numbered, self.level, self.width))
             self.run(loop.body)
-        self.scopes[-1].lines += lines
+        self.add(*lines)
         self.lanes = None
 
     def branch(self, stmt: If) -> None:
         condition = stmt.condition
         if not self.lanes or not self.lanes.varies(condition):
             return super().branch(stmt)
-        outer = self.actives[-1].count
-        if condition.op == "lt" and condition.args[0] is self.lanes.lane and outer and not stmt.otherwise:
-            limit = condition.args[1]
-            if limit.low >= 1 and not self.lanes.varies(limit):  # a tail: the first lane is active
-                masks: Sequence[Mask]
-                if limit.op == "const" and outer.constant is not None:
-                    count = self.constant(least := min(limit.attr, outer.constant.attr), I64)
-                    masks = self.first(least)
-                else:
-                    count, masks = (
-                        self.operate("min", I64, self.value(limit), outer),
-                        self.narrowed(self.value(condition)),
-                    )
-                with self.only(masks, count, stmt.writes) as lines:
-                    self.run(stmt.then)
-                self.scopes[-1].lines += lines
-                return
-        arms = [
-            (body, self.narrowed(self.value(test)))
-            for body, test in ((stmt.then, condition), (stmt.otherwise, ~condition))
-            if body
-        ]
+        if self._is_tail(stmt):
+            return self._tail(stmt)
+        tests = (stmt.then, condition), (stmt.otherwise, ~condition)
+        arms = [(body, self.narrowed(self.value(test))) for body, test in tests if body]
         for body, chosen in arms:
             with self.only(chosen, None, stmt.writes, is_floor=True) as lines:
                 self.run(body)
             self.place_branch(self.any(chosen), lines)
+
+    def _is_tail(self, stmt: If) -> bool:
+        """Whether the branch keeps the first few of the first few lanes, and at least one."""
+        assert self.lanes
+        if stmt.condition.op != "lt" or stmt.otherwise or not self.actives[-1].count:
+            return False
+        lane, limit = stmt.condition.args
+        return lane is self.lanes.lane and limit.low >= 1 and not self.lanes.varies(limit)
+
+    def _tail(self, stmt: If) -> None:
+        """It always runs, so it needs no jump. With a fixed count, it needs no masked instructions either."""
+        limit, outer = stmt.condition.args[1], self.actives[-1].count
+        assert outer
+        masks: Sequence[Mask]
+        if limit.op == "const" and outer.constant is not None:
+            least = min(limit.attr, outer.constant.attr)
+            count, masks = self.constant(least, I64), self.first(least)
+        else:
+            count = self.operate("min", I64, self.value(limit), outer)
+            masks = self.narrowed(self.value(stmt.condition))
+        with self.only(masks, count, stmt.writes) as lines:
+            self.run(stmt.then)
+        self.add(*lines)
 
     def _check(self, loop: While) -> int | None:
         """Where the loop's check is, if lanes may leave at different times."""
@@ -143,6 +155,7 @@ class Masked(Statements):
         return at if self.lanes and self.lanes.varies(loop.body[at].operands[0]) else None
 
     def trip(self, loop: While) -> None:
+        """Lanes that have left stay idle, and the loop ends with the last of them."""
         if (at := self._check(loop)) is None:
             return super().trip(loop)
         kind, slots = f"<{self.width} x i1>", []
@@ -157,7 +170,7 @@ class Masked(Statements):
             self.leave_unless(self.any(staying))
             with self.only(staying, None, loop.writes) as rest:
                 self.run(loop.body[at + 1 :])
-        self.scopes[-1].lines += head + rest
+        self.add(*head, *rest)
 
     def cold(self, function: Function, condition: Value, usual: Value, args: Sequence[Value]) -> Value:
         if all(x.lanes == 1 for x in (condition, usual, *args)):

@@ -1,4 +1,4 @@
-"""Vector loads, stores and rearrangements in LLVM text that never touch an element they were not asked for."""
+"""Vector loads, stores and rearrangements in LLVM text. None reaches past the elements that it is for."""
 
 from __future__ import annotations
 
@@ -37,24 +37,32 @@ class Vectors:
         return f"<{count or self.width} x {self.element}>"
 
     def step(self, pointer: str, elements: int | str) -> str:
-        return (
-            self.get(f"getelementptr {self.element}, ptr {pointer}, i64 {elements}") if elements else pointer
-        )
+        if not elements:
+            return pointer
+        return self.get(f"getelementptr {self.element}, ptr {pointer}, i64 {elements}")
+
+    def _mask(self, mask: Mask) -> str:
+        return f"<{self.width} x i1> {mask_text(mask, self.width)}"
+
+    def _pointers(self, pointers: str) -> str:
+        return f"<{self.width} x ptr> align {self.dtype.bytes} {pointers}"
 
     def shuffle(self, first: str, second: str, picks: Sequence[int], count: int = 0) -> str:
         """`count` is the length of the operands, if that is not the width."""
-        kind = self.type(count)
-        return self.get(
-            f"shufflevector {kind} {first}, {kind} {second}, <{len(picks)} x i32> {numbers(picks)}"
-        )
+        kind, order = self.type(count), f"<{len(picks)} x i32> {numbers(picks)}"
+        return self.get(f"shufflevector {kind} {first}, {kind} {second}, {order}")
+
+    def blend(self, mask: Mask, active: str, inactive: str) -> str:
+        return self.get(f"select {self._mask(mask)}, {self.type()} {active}, {self.type()} {inactive}")
+
+    def insert(self, vector: str, element: str, lane: int) -> str:
+        return self.get(f"insertelement {self.type()} {vector}, {self.element} {element}, i64 {lane}")
 
     def load(self, pointer: str, mask: Mask) -> str:
         """Inactive lanes are zero. A fixed count needs no masked instruction, which not every CPU has."""
         align = self.dtype.bytes
         if isinstance(mask, str):
-            operands = (
-                f"ptr align {align} {pointer}, <{self.width} x i1> {mask}, {self.type()} zeroinitializer"
-            )
+            operands = f"ptr align {align} {pointer}, {self._mask(mask)}, {self.type()} zeroinitializer"
             return self.get(f"call {self.type()} @llvm.masked.load({operands})")
         loaded = self.get(f"load {self.type(mask)}, ptr {pointer}, align {align}")
         if mask == self.width:
@@ -64,22 +72,21 @@ class Vectors:
     def store(self, pointer: str, vector: str, mask: Mask) -> None:
         align = self.dtype.bytes
         if isinstance(mask, str):
-            self.do(
-                f"call void @llvm.masked.store({self.type()} {vector}, ptr align {align} {pointer}, <{self.width} x i1> {mask})"
-            )
+            operands = f"{self.type()} {vector}, ptr align {align} {pointer}, {self._mask(mask)}"
+            self.do(f"call void @llvm.masked.store({operands})")
             return
         if mask < self.width:
             vector = self.shuffle(vector, "poison", range(mask))
         self.do(f"store {self.type(mask)} {vector}, ptr {pointer}, align {align}")
 
     def gather(self, pointers: str, mask: Mask) -> str:
-        operands = f"<{self.width} x ptr> align {self.dtype.bytes} {pointers}, <{self.width} x i1> {mask_text(mask, self.width)}"
-        return self.get(f"call {self.type()} @llvm.masked.gather({operands}, {self.type()} zeroinitializer)")
+        operands = f"{self._pointers(pointers)}, {self._mask(mask)}, {self.type()} zeroinitializer"
+        return self.get(f"call {self.type()} @llvm.masked.gather({operands})")
 
     def scatter(self, pointers: str, vector: str, mask: Mask) -> None:
         """Where lanes clash, the last wins."""
-        operands = f"<{self.width} x ptr> align {self.dtype.bytes} {pointers}, <{self.width} x i1> {mask_text(mask, self.width)}"
-        self.do(f"call void @llvm.masked.scatter({self.type()} {vector}, {operands})")
+        operands = f"{self.type()} {vector}, {self._pointers(pointers)}, {self._mask(mask)}"
+        self.do(f"call void @llvm.masked.scatter({operands})")
 
     def load_strided(self, pointer: str, stride: int, count: int) -> str:
         """Reads whole vectors, none beyond the first and last element wanted, and picks from them."""
@@ -90,16 +97,15 @@ class Vectors:
             start = min(min(wanted), last + 1 - length)
             taken = {wanted.pop(at): at - start for at in list(wanted) if at < start + length}
             loaded = self.load(self.step(pointer, start), length)
-            result = self.shuffle(
-                result, loaded, [self.width + taken[n] if n in taken else n for n in range(self.width)]
-            )
+            picks = [self.width + taken[lane] if lane in taken else lane for lane in range(self.width)]
+            result = self.shuffle(result, loaded, picks)
         return result
 
     def load_each(self, pointer: str, stride: int, count: int) -> str:
         result = "zeroinitializer"
         for lane in range(count):
             loaded = self.get(f"load {self.element}, ptr {self.step(pointer, lane * stride)}")
-            result = self.get(f"insertelement {self.type()} {result}, {self.element} {loaded}, i64 {lane}")
+            result = self.insert(result, loaded, lane)
         return result
 
     def store_each(self, pointer: str, stride: int, vector: str, count: int) -> None:
@@ -108,16 +114,15 @@ class Vectors:
             self.do(f"store {self.element} {value}, ptr {self.step(pointer, lane * stride)}")
 
     def gather_each(self, pointer: str, indices: str, kind: str, slot: str) -> str:
-        """Plain loads beat the gather instruction of most CPUs. `slot` has room for the indices, of `kind`."""
+        """Plain loads beat most CPUs' gather instruction. `slot` has room for the indices, of `kind`."""
         self.do(f"store volatile <{self.width} x {kind}> {indices}, ptr {slot}")
         result = "poison"
         for lane in range(self.width):
-            index = self.get(
-                f"load volatile {kind}, ptr {self.get(f'getelementptr {kind}, ptr {slot}, i64 {lane}')}"
-            )
+            cell = self.get(f"getelementptr {kind}, ptr {slot}, i64 {lane}")
+            index = self.get(f"load volatile {kind}, ptr {cell}")
             place = self.get(f"getelementptr {self.element}, ptr {pointer}, {kind} {index}")
             loaded = self.get(f"load {self.element}, ptr {place}")
-            result = self.get(f"insertelement {self.type()} {result}, {self.element} {loaded}, i64 {lane}")
+            result = self.insert(result, loaded, lane)
         return result
 
     def look_up(self, table: str, indices: str, kind: str) -> str:
@@ -126,7 +131,7 @@ class Vectors:
         for lane in range(self.width):
             index = self.get(f"extractelement <{self.width} x {kind}> {indices}, i64 {lane}")
             value = self.get(f"extractelement {self.type()} {table}, {kind} {index}")
-            result = self.get(f"insertelement {self.type()} {result}, {self.element} {value}, i64 {lane}")
+            result = self.insert(result, value, lane)
         return result
 
     def fields(self, vectors: Sequence[str]) -> list[str]:
@@ -134,29 +139,29 @@ class Vectors:
         count, width = len(vectors), self.width
         if count % 2 == 0:
             pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
-            halves = [
-                self.fields([self.shuffle(a, b, range(odd, 2 * width, 2)) for a, b in pairs])
-                for odd in (0, 1)
-            ]
-            return [field for pair in zip(*halves, strict=True) for field in pair]
+            even = self.fields([self.shuffle(a, b, range(0, 2 * width, 2)) for a, b in pairs])
+            odd = self.fields([self.shuffle(a, b, range(1, 2 * width, 2)) for a, b in pairs])
+            return [field for pair in zip(even, odd, strict=True) for field in pair]
         sorted_out = self._rotated(vectors, -1)
         inverse = pow(width, -1, count)
-        picks = lambda f: [(lane * count + f) % width for lane in range(width)]
-        return [self.shuffle(sorted_out[f * inverse % count], "poison", picks(f)) for f in range(count)]
+        picks = [[(lane * count + f) % width for lane in range(width)] for f in range(count)]
+        return [self.shuffle(sorted_out[f * inverse % count], "poison", picks[f]) for f in range(count)]
 
     def records(self, fields: Sequence[str]) -> list[str]:
         """Undoes `fields`."""
         count, width = len(fields), self.width
         if count % 2 == 0:
-            picks = lambda start: [start + lane // 2 + lane % 2 * width for lane in range(width)]
+            lower = [lane // 2 + lane % 2 * width for lane in range(width)]
+            upper = [pick + width // 2 for pick in lower]
             pairs = zip(self.records(fields[::2]), self.records(fields[1::2]), strict=True)
-            return [self.shuffle(a, b, picks(start)) for a, b in pairs for start in (0, width // 2)]
-        places = lambda f: [(lane - f) * pow(count, -1, width) % width for lane in range(width)]
+            return [self.shuffle(a, b, picks) for a, b in pairs for picks in (lower, upper)]
+        inverse = pow(count, -1, width)
+        places = [[(lane - f) * inverse % width for lane in range(width)] for f in range(count)]
         order = [n * width % count for n in range(count)]
-        return self._rotated([self.shuffle(fields[f], "poison", places(f)) for f in order], 1)
+        return self._rotated([self.shuffle(fields[f], "poison", places[f]) for f in order], 1)
 
     def _rotated(self, vectors: Sequence[str], direction: int) -> list[str]:
-        """With an odd count, each field has one element in each lane. Blends move those to one vector, or back."""
+        """With an odd count, a field has one element in each lane. Blends gather those, or undo that."""
         vectors, count, width = list(vectors), len(vectors), self.width
         turns = [direction * lane * pow(width, -1, count) % count for lane in range(width)]
         for distance in (1 << bit for bit in range(max(turns).bit_length())):
@@ -168,11 +173,10 @@ class Vectors:
         """Swaps the off-diagonal quarters of ever larger squares."""
         rows, width, size = list(rows), self.width, 1
         while size < width:
+            for_upper = [width + n - size if n & size else n for n in range(width)]
+            for_lower = [width + n if n & size else n + size for n in range(width)]
             for upper in (n for n in range(width) if not n & size):
                 a, b = rows[upper], rows[upper + size]
-                rows[upper] = self.shuffle(a, b, [width + n - size if n & size else n for n in range(width)])
-                rows[upper + size] = self.shuffle(
-                    a, b, [width + n if n & size else n + size for n in range(width)]
-                )
+                rows[upper], rows[upper + size] = self.shuffle(a, b, for_upper), self.shuffle(a, b, for_lower)
             size *= 2
         return rows

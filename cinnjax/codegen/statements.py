@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cinnjax.codegen.scalar import llvm_type
 from cinnjax.codegen.values import Value, Values
@@ -33,9 +33,8 @@ class Module:
         if buffer not in self.names:
             name = self.names[buffer] = f"@table{len(self.names)}"
             escaped = "\\" + buffer.data.tobytes().hex("\\")
-            self.definitions.append(
-                f'{name} = private {space} constant [{buffer.bytes} x i8] c"{escaped}", align 64'
-            )
+            kind = f"[{buffer.bytes} x i8]"
+            self.definitions.append(f'{name} = private {space} constant {kind} c"{escaped}", align 64')
         name = self.names[buffer]
         return f"addrspacecast (ptr {space} {name} to ptr)" if self.table_space else name
 
@@ -63,6 +62,9 @@ class Statements(Values):
         text = "\n".join(line if line.endswith(":") else f"  {line}" for line in lines)
         self.module.definitions.append(f"define {signature} nounwind {{\n{text}\n}}")
 
+    def add(self, *lines: str) -> None:
+        self.scopes[-1].lines += lines
+
     def label(self) -> str:
         return self.name("b")
 
@@ -73,7 +75,7 @@ class Statements(Values):
         self.pointers[buffer] = self.slot(f"[{buffer.size} x {llvm_type(stored_type(buffer.dtype))}]")
 
     def load_level(self, buffer: Buffer, parts: Sequence[Value], lanes: int = 1) -> int:
-        """A load may move out of the scopes that do not write its buffer. Like all loads, it is in bounds."""
+        """A load is always in bounds, so it may move out of the scopes that do not write its buffer."""
         level = self.placed(parts, lanes)
         return next((n for n in range(self.level, level, -1) if buffer in self.scopes[n].writes), level)
 
@@ -96,9 +98,7 @@ class Statements(Values):
         for target, value in zip(targets, values, strict=True):
             self.forget(target.attr)
             if self.keeps(target, value):
-                self.remember(
-                    target, Value(value.dtype, value.texts, self.level, value.lanes, value.constant)
-                )
+                self.remember(target, replace(value, level=self.level))
 
     def keeps(self, target: Expr, value: Value) -> bool:
         """Whether loading `target` straight after storing `value` there would give that value."""
@@ -112,11 +112,8 @@ class Statements(Values):
         self.do(f"br i1 {condition.text}, label %{rare}, label %{done}, {UNLIKELY}", level)
         self.do(f"{rare}:", level)
         result = self.get(f"call {usual.type} {self.module.cold(function)}({operands})", level)
-        self.scopes[level].lines += [
-            f"store {usual.type} {result}, ptr {slot}",
-            f"br label %{done}",
-            f"{done}:",
-        ]
+        self.do(f"store {usual.type} {result}, ptr {slot}", level)
+        self.scopes[level].lines += [f"br label %{done}", f"{done}:"]
         return Value(usual.dtype, [self.get(f"load {usual.type}, ptr {slot}", level)], level)
 
     def run(self, body: Iterable[Stmt]) -> None:
@@ -154,13 +151,9 @@ class Statements(Values):
 
     def place_branch(self, condition: str, then: Sequence[str], otherwise: Sequence[str] = ()) -> None:
         yes, no, done = self.label(), self.label(), self.label()
-        self.scopes[-1].lines += [
-            f"br i1 {condition}, label %{yes}, label %{no}",
-            f"{yes}:",
-            *then,
-            f"br label %{done}",
-        ]
-        self.scopes[-1].lines += [f"{no}:", *otherwise, f"br label %{done}", f"{done}:"]
+        self.add(f"br i1 {condition}, label %{yes}, label %{no}")
+        self.add(f"{yes}:", *then, f"br label %{done}")
+        self.add(f"{no}:", *otherwise, f"br label %{done}", f"{done}:")
 
     def loop(self, loop: For) -> None:
         start, stop = (self.value(bound).text for bound in loop.bounds)
@@ -174,13 +167,7 @@ class Statements(Values):
             following = self.get(f"add nuw nsw i64 {index}, 1")
             self.do(f"store i64 {following}, ptr {counter}")
             self.do(f"br i1 {self.get(f'icmp slt i64 {following}, {stop}')}, label %{head}, label %{done}")
-        self.scopes[-1].lines += [
-            f"store i64 {start}, ptr {counter}",
-            f"br label %{head}",
-            f"{head}:",
-            *lines,
-            f"{done}:",
-        ]
+        self.add(f"store i64 {start}, ptr {counter}", f"br label %{head}", f"{head}:", *lines, f"{done}:")
 
     def repeat(self, loop: While) -> None:
         head = self.label()
@@ -189,20 +176,11 @@ class Statements(Values):
             self.forget(buffer)
         with self.scope(loop.writes) as lines:
             self.trip(loop)
-        self.scopes[-1].lines += [
-            f"br label %{head}",
-            f"{head}:",
-            *lines,
-            f"br label %{head}",
-            f"{self.exits.pop()}:",
-        ]
+        self.add(f"br label %{head}", f"{head}:", *lines, f"br label %{head}", f"{self.exits.pop()}:")
 
     def trip(self, loop: While) -> None:
         self.run(loop.body)
 
     def leave_unless(self, condition: str) -> None:
         onward = self.label()
-        self.scopes[-1].lines += [
-            f"br i1 {condition}, label %{onward}, label %{self.exits[-1]}",
-            f"{onward}:",
-        ]
+        self.add(f"br i1 {condition}, label %{onward}, label %{self.exits[-1]}", f"{onward}:")

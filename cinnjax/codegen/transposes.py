@@ -45,7 +45,7 @@ def _dense(w: Statements, v: Vectors, length: int, inward: bool) -> None:
 
     def copy_part(source: str, target: str) -> None:
         w.do(f"store i64 0, ptr {counter}")
-        w.scopes[0].lines += [f"br i1 {is_whole}, label %copied, label %copy", "copy:"]
+        w.add(f"br i1 {is_whole}, label %copied, label %copy", "copy:")
         start = w.get(f"load i64, ptr {counter}")
         total = w.get(f"mul i64 %count, {length}")
         left = w.get(f"trunc i64 {w.get(f'sub i64 {total}, {start}')} to i32")
@@ -70,9 +70,9 @@ def _dense(w: Statements, v: Vectors, length: int, inward: bool) -> None:
 
 
 def _squares(w: Statements, v: Vectors, columns: int, inward: bool) -> None:
-    """The last square overlaps the one before it. Missing rows stand for the last one, which is written last."""
+    """The last square overlaps the one before. Missing rows stand for the last one, which is written last."""
     last_start, counter = w.get(f"sub i64 %length, {columns}"), w.slot("i64")
-    w.scopes[0].lines += [f"store i64 0, ptr {counter}", "br label %square", "square:"]
+    w.add(f"store i64 0, ptr {counter}", "br label %square", "square:")
     wanted = w.get(f"load i64, ptr {counter}")
     start = w.get(f"call i64 @llvm.smin.i64(i64 {wanted}, i64 {last_start})")
     # Hidden from LLVM, which would compute all the rows' addresses before the loop and spill them.
@@ -83,7 +83,8 @@ def _squares(w: Statements, v: Vectors, columns: int, inward: bool) -> None:
     ]
     rows = _spaced(v, v.step("%rows", start), steps)
     cells = _spaced(v, v.step("%tile", w.get(f"mul i64 {start}, %pitch")), ["%pitch"] * (columns - 1))
-    has_masks = columns & (columns - 1) and v.width * v.dtype.bits == 512
+    # Only 512-bit vectors have cheap masks, and a row whose length is a power of two needs none.
+    has_masks = columns.bit_count() > 1 and v.width * v.dtype.bits == 512
     part = mask_text(columns, v.width) if has_masks else columns
     if inward:
         for cell, column in zip(cells, v.transpose([v.load(row, part) for row in rows]), strict=False):

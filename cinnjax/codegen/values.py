@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from cinnjax.codegen import elementary, scalar
@@ -21,7 +21,7 @@ from cinnjax.ir.rewrite import call
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Value:
-    """One scalar, or a vector of `lanes` for each of the loop's parts. It was computed in the scope at `level`."""
+    """One scalar, or a vector of `lanes` for each of the loop's parts, computed in the scope at `level`."""
 
     dtype: DType
     texts: Sequence[str]
@@ -56,7 +56,11 @@ class Scope:
 
 
 class Values:
-    """Writes one function. A subclass says how buffers are read and how cold functions are called."""
+    """Writes one function. A subclass says how buffers are read and how cold functions are called.
+
+    `_known` has the values at hand, by their expressions' serials. One is dropped when its scope ends, or
+    when a buffer that it depends on is written: `_users` leads from buffers and values to what uses them.
+    """
 
     def __init__(self) -> None:
         self.scopes = [Scope((), 0, 0, 1)]
@@ -77,11 +81,12 @@ class Values:
         self.scopes[level].lines.append(instruction)
 
     def get(self, instruction: str, level: int = -1) -> str:
-        name = f"%v{next(self._numbers)}"
+        name = self.name()
         self.scopes[level].lines.append(f"{name} = {instruction}")
         return name
 
     def pure(self, instruction: str, level: int = -1) -> str:
+        """`get`, but only once in a scope."""
         results = self.scopes[level].results
         if instruction not in results:
             results[instruction] = self.get(instruction, level)
@@ -100,9 +105,8 @@ class Values:
         """Gives the lines of a new scope, for the caller to place. With `parts`, vectors stay inside it."""
         outer, level = self.scopes[-1], len(self.scopes)
         floor = level if is_floor else outer.floor
-        self.scopes.append(
-            Scope(writes, floor, level if parts or is_floor else outer.vector_floor, parts or outer.parts)
-        )
+        vector_floor = level if parts or is_floor else outer.vector_floor
+        self.scopes.append(Scope(writes, floor, vector_floor, parts or outer.parts))
         yield self.scopes[-1].lines
         for serial in self.scopes.pop().known:
             self._known.pop(serial, None)
@@ -126,6 +130,7 @@ class Values:
             stale += self._users.pop(serial, ())
 
     def needs(self, node: Expr) -> tuple[Expr, ...]:
+        """What must be computed first. For an elementary function, that is its whole expansion."""
         if node.op == "load":
             return self.address_parts(node)
         if node.serial not in self._needs:
@@ -154,10 +159,14 @@ class Values:
                 self._users[arg.serial].append(node.serial)
         return known[root.serial]
 
+    def opaque(self, value: Value, dtype: DType) -> Expr:
+        """A new leaf that stands for a value."""
+        leaf = Expr("value", dtype, (), None, 0, 0)
+        self.bind(leaf, value)
+        return leaf
+
     def apply(self, function: Function, args: Sequence[Value]) -> list[Value]:
-        names = [Expr("value", param.dtype, (), None, 0, 0) for param in function.params]
-        for name, arg in zip(names, args, strict=True):
-            self.bind(name, arg)
+        names = [self.opaque(arg, param.dtype) for arg, param in zip(args, function.params, strict=True)]
         return [self.value(result) for result in call(function, names)]
 
     def address_parts(self, load: Expr) -> tuple[Expr, ...]:
@@ -185,21 +194,17 @@ class Values:
             return [literal(x.constant, lanes)] * parts
         kind, level = llvm_type(x.dtype, lanes), self.placed([x])
         first = self.pure(f"insertelement {kind} poison, {x.type} {x.text}, i64 0", level)
-        return [
-            self.pure(f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer", level)
-        ] * parts
+        everywhere = f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
+        return [self.pure(everywhere, level)] * parts
 
     def operate(self, op: str, dtype: DType, *args: Value) -> Value:
         lanes = max([arg.lanes for arg in args])
-        level = self.placed(args, lanes)
-        parts = (
-            min([self.scopes[level].parts] + [len(a.texts) for a in args if a.lanes > 1]) if lanes > 1 else 1
-        )
-        put: Callable[[str], str] = lambda instruction: self.pure(instruction, level)  # noqa: E731
-        dtypes, rows = (
-            [arg.dtype for arg in args],
-            zip(*[self.spread(arg, lanes, parts) for arg in args], strict=True),
-        )
+        level, parts = self.placed(args, lanes), 1
+        if lanes > 1:
+            parts = min(self.scopes[level].parts, *[len(arg.texts) for arg in args if arg.lanes > 1])
+        put = lambda instruction: self.pure(instruction, level)
+        dtypes = [arg.dtype for arg in args]
+        rows = zip(*[self.spread(arg, lanes, parts) for arg in args], strict=True)
         texts = [scalar.emit(put, op, dtype, list(zip(dtypes, row, strict=True)), lanes) for row in rows]
         return Value(dtype, texts, level, lanes)
 
@@ -235,19 +240,14 @@ class Values:
                 x = self.operate("min", dtype, x, self.constant(node.high, dtype))
             return self.cast(x, result)
         natural = UNSIGNED[dtype.bits]
-        x = self.operate(
-            "div" if node.op == "floordiv" else "rem",
-            natural,
-            self.cast(x, natural),
-            self.constant(node.attr, natural),
-        )
+        op = "div" if node.op == "floordiv" else "rem"
+        x = self.operate(op, natural, self.cast(x, natural), self.constant(node.attr, natural))
         return self.cast(x, result)
 
     def _sum(self, node: Expr, args: list[Value], vector_type: DType) -> Value:
         """Scalars come first and outer terms before inner ones, so that the partial sums leave the loops."""
-        weighted = sorted(
-            zip(args, node.attr[0], strict=True), key=lambda pair: (pair[0].lanes, pair[0].level)
-        )
+        weighted = list(zip(args, node.attr[0], strict=True))
+        weighted.sort(key=lambda pair: (pair[0].lanes, pair[0].level))
         if node.attr[1]:
             weighted.insert(sum(x.lanes == 1 for x, _ in weighted), (self.constant(node.attr[1], I64), 1))
         total = None
@@ -264,7 +264,5 @@ class Values:
 def _index_type(indices: Sequence[Expr], values: Sequence[Value]) -> DType:
     """Vectors of indices are narrow where their bounds allow."""
     low, high = I32.limits
-    narrow = any(value.lanes > 1 for value in values) and all(
-        low <= i.low and i.high <= high for i in indices
-    )
-    return I32 if narrow else I64
+    fits = all(low <= index.low and index.high <= high for index in indices)
+    return I32 if fits and any(value.lanes > 1 for value in values) else I64

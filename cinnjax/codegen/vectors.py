@@ -9,7 +9,7 @@ from cinnjax.codegen.values import Value
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import BOOL, INDEX
 from cinnjax.ir.expr import Expr, Function, apply, axis, convert
-from cinnjax.ir.loops import Alloc, Fold, For, If, Store
+from cinnjax.ir.loops import Alloc, Body, Fold, For, If, Store
 
 
 class VectorStatements(Accesses):
@@ -19,7 +19,7 @@ class VectorStatements(Accesses):
             super().fold(fold)
         elif self.is_scalar(total) and fold.combiner.merge:
             self.fold_across(fold, fold.combiner.merge)
-        elif self.is_scalar(total) or len(self.address_parts(total)) > 1:
+        elif self.is_scalar(total) or self.is_scattered(total):
             self.fold_one_by_one(fold)
         else:
             super().fold(fold)
@@ -31,19 +31,9 @@ class VectorStatements(Accesses):
         if fold.combiner.step is not merge:
             items = self.apply(fold.combiner.step, identity + items)
         if any(mask != self.width for mask in masks):
-            active = Value(BOOL, [mask_text(mask, self.width) for mask in masks], self.level, self.width)
-            items = [
-                self.operate("select", x.dtype, active, x, unit)
-                for x, unit in zip(items, identity, strict=True)
-            ]
-        columns = [self.spread(x, self.width, len(masks)) for x in items]
-        sets = [
-            [
-                Value(x.dtype, [texts[n]], self.level, self.width)
-                for x, texts in zip(items, columns, strict=True)
-            ]
-            for n in range(len(masks))
-        ]
+            pairs = zip(items, identity, strict=True)
+            items = [self.operate("select", x.dtype, self._is_active(), x, unit) for x, unit in pairs]
+        sets = [list(parts) for parts in zip(*map(self._each_vector, items), strict=True)]
         while len(sets) > 1:
             sets.append(self.apply(merge, sets.pop(0) + sets.pop(0)))
         (items,), width = sets, self.width
@@ -55,51 +45,57 @@ class VectorStatements(Accesses):
             Statements.store(self, target, total)
             self.forget(target.attr)
 
+    def _is_active(self) -> Value:
+        texts = [mask_text(mask, self.width) for mask in self.actives[-1].masks]
+        return Value(BOOL, texts, self.level, self.width)
+
+    def _each_vector(self, x: Value) -> list[Value]:
+        texts = self.spread(x, self.width, len(self.actives[-1].masks))
+        return [Value(x.dtype, [text], self.level, self.width) for text in texts]
+
     def _half(self, x: Value, start: int, width: int) -> Value:
         if width == 1:
             return Value(x.dtype, [self.get(f"extractelement {x.type} {x.text}, i64 {start}")], self.level)
         picks = f"<{width} x i32> {numbers(range(start, start + width))}"
-        return Value(
-            x.dtype,
-            [self.get(f"shufflevector {x.type} {x.text}, {x.type} poison, {picks}")],
-            self.level,
-            width,
-        )
+        half = self.get(f"shufflevector {x.type} {x.text}, {x.type} poison, {picks}")
+        return Value(x.dtype, [half], self.level, width)
 
     def fold_one_by_one(self, fold: Fold) -> None:
-        """Lanes may hit the same element, so their items are set down and then folded by a scalar loop.
+        """Lanes may hit the same element, so their items are set down and then folded by a scalar loop."""
+        masks, (total,) = self.actives[-1].masks, fold.accumulators
+        lane = axis(len(masks) * self.width, "lane")
+        place = self._set_down(self.value(total.args[0]))[lane]
+        values = tuple(self._set_down(self.value(x))[lane] for x in fold.values)
+        is_active = self._set_down(self._is_active())[lane]
+        step = Fold((total.attr[convert(place, INDEX)],), values, fold.combiner)
 
-        The element stays in a register while items repeat it, as those of sorted segments do.
-        """
-        active, (total,) = self.actives[-1], fold.accumulators
-        lane = axis(len(active.masks) * self.width, "lane")
-
-        def set_down(x: Value) -> Expr:
-            buffer, v = Buffer(x.dtype, lane.extent), self.vectors(x.dtype)
-            self.reserve(buffer, buffer.bytes)
-            for n, text in enumerate(self.spread(self.cast(x, v.dtype), self.width, len(active.masks))):
-                v.store(v.step(self.pointer(buffer), n * self.width), text, self.width)
-            return buffer[lane]
-
-        places, values = (
-            set_down(self.value(total.args[0])),
-            tuple(set_down(self.value(x)) for x in fold.values),
-        )
-        wanted = set_down(
-            Value(BOOL, [mask_text(mask, self.width) for mask in active.masks], self.level, self.width)
-        )
-        place, held = Buffer(places.dtype, 1)[0], Buffer(total.dtype, 1)[0]
-        element = total.attr[convert(place, INDEX)]
-        move = Store(element, held), Store(place, places), Store(held, element)
-        step = If(apply("ne", places, place), move), Fold((held,), values, fold.combiner)
-        plain = Fold((total.attr[convert(places, INDEX)],), values, fold.combiner)
-        start = Alloc(place.attr), Alloc(held.attr), Store(place, places.attr[0]), Store(held, element)
         lanes, self.lanes = self.lanes, None
-        is_full = Expr("value", BOOL, (), None, 0, 0)
-        self.bind(is_full, Value(BOOL, [self.all(active.masks)], self.level))
-        varied = apply("ne", places.attr[0], places.attr[min(lane.high, 2)])
+        is_full = self.opaque(Value(BOOL, [self.all(masks)], self.level), BOOL)
+        looks_varied = apply("ne", place.attr[0], place.attr[min(lane.high, 2)])
         with self.scope((), is_floor=True) as lines:
-            careful = (*start, For(lane, (If(wanted, step),)), Store(element, held))
-            self.run([If(is_full & varied, (For(lane, (plain,)),), careful)])
-        self.scopes[-1].lines += lines
+            self.run([If(is_full & looks_varied, (For(lane, (step,)),), _in_runs(step, place, is_active))])
+        self.add(*lines)
         self.lanes = lanes
+
+    def _set_down(self, x: Value) -> Buffer:
+        """A new buffer with each lane's value."""
+        count, v = len(self.actives[-1].masks), self.vectors(x.dtype)
+        buffer = Buffer(x.dtype, count * self.width)
+        self.reserve(buffer, buffer.bytes)
+        for n, text in enumerate(self.spread(self.cast(x, v.dtype), self.width, count)):
+            v.store(v.step(self.pointer(buffer), n * self.width), text, self.width)
+        return buffer
+
+
+def _in_runs(step: Fold, place: Expr, is_active: Expr) -> Body:
+    """`step` for each active lane. An element stays in a register while lanes repeat its `place`.
+
+    Sorted segments do, and each item would otherwise wait for the store of the one before it.
+    """
+    (total,), (lane,) = step.accumulators, place.args
+    current, held = Buffer(place.dtype, 1)[0], Buffer(total.dtype, 1)[0]
+    element = total.attr[convert(current, INDEX)]
+    move = Store(element, held), Store(current, place), Store(held, element)
+    each = If(apply("ne", place, current), move), Fold((held,), step.values, step.combiner)
+    start = Alloc(current.attr), Alloc(held.attr), Store(current, place.attr[0]), Store(held, element)
+    return (*start, For(lane, (If(is_active, each),)), Store(element, held))

@@ -6,8 +6,8 @@ THIN_PRODUCT_WIDTH = 4  # M or N: matrix-vector products
 THIN_PRODUCT_DEPTH = 4  # K: outer products
 SMALL_PRODUCT_MULTIPLIES = 32 * 32 * 32  # M * K * N
 
-# On a CPU, a product or convolution of floats is ours too if one of its three matrices is this small, as a layer's weights or an
-# attention head's keys are. That one stays in the cache while blocks of the others pass through their neighbours.
+# On a CPU, a product or convolution of floats is ours too if one of its three matrices is this small, as a
+# layer's weights or an attention head's keys are. That one stays in the cache while the others pass by.
 CACHED_MATRIX_BYTES = 512 << 10
 LONG_SIDE = 2048  # with two longer sides the third matrix streams from memory, and the limit is halved
 

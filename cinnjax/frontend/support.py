@@ -24,7 +24,7 @@ _ShapeRule = Callable[[JaxprEqn, str], str | None]
 _SHAPE_RULES: dict[str, _ShapeRule] = {}
 
 
-def obstacle(eqn: JaxprEqn, options: Options, platform: str = "cpu") -> tuple[JaxprEqn, str] | None:
+def obstacle(eqn: JaxprEqn, options: Options, platform: str) -> tuple[JaxprEqn, str] | None:
     """What keeps `eqn` with XLA, if anything: `eqn` itself or an equation in its bodies, and the reason."""
     # Bodies come first, as a loop has the effects of what it holds, and the user can act only on the latter.
     if eqn.primitive.name in jaxprs.CONTROL_FLOW:
@@ -107,9 +107,8 @@ def _judge(primitive: Any, operands: Any, results: Any, params: Any, context: An
     except Exception as error:
         # It may need a mesh or another platform. If it is simply broken, JAX will say so when it lowers it.
         return _Lowered(f"it cannot be lowered on its own ({type(error).__name__})")
-    return _Lowered(
-        stablehlo.heavy_operation(module) or importer.unsupported(module), stablehlo.has_loop(module)
-    )
+    reason = stablehlo.heavy_operation(module) or importer.unsupported(module)
+    return _Lowered(reason, stablehlo.has_loop(module))
 
 
 def _shape_rule(*names: str) -> Callable[[_ShapeRule], _ShapeRule]:
@@ -121,6 +120,7 @@ def _shape_rule(*names: str) -> Callable[[_ShapeRule], _ShapeRule]:
 
 
 def _is_tiled(eqn: JaxprEqn, platform: str, smallest: int) -> bool:
+    """Whether register tiles suit a product whose smallest matrix has so many elements."""
     dtypes = {jaxprs.dtype(atom) for atom in (*eqn.invars, *eqn.outvars)}
     is_cached = all(smallest * dtype.itemsize <= limits.CACHED_MATRIX_BYTES for dtype in dtypes)
     return platform == "cpu" and is_cached and all(dtype in (np.float32, np.float64) for dtype in dtypes)
@@ -138,37 +138,24 @@ def _product(eqn: JaxprEqn, platform: str) -> str | None:
     k = math.prod(shape(eqn.invars[0])[axis] for axis in contracted[0])
     least, middle, _ = sorted((m, k, n))
     thin = min(m, n) <= limits.THIN_PRODUCT_WIDTH or k <= limits.THIN_PRODUCT_DEPTH
-    if (
-        thin
-        or _is_tiled(eqn, platform, least * middle * (2 if middle > limits.LONG_SIDE else 1))
-        or m * k * n <= limits.SMALL_PRODUCT_MULTIPLIES
-    ):
+    is_tiled = _is_tiled(eqn, platform, least * middle * (2 if middle > limits.LONG_SIDE else 1))
+    if thin or is_tiled or m * k * n <= limits.SMALL_PRODUCT_MULTIPLIES:
         return None
     return f"a large matrix product ({m} x {k} by {k} x {n})"
 
 
 @_shape_rule("conv_general_dilated")
 def _convolution(eqn: JaxprEqn, platform: str) -> str | None:
-    filters, channels, *window = (
-        shape(eqn.invars[1])[axis] for axis in eqn.params["dimension_numbers"].rhs_spec
-    )
-    taps = channels * math.prod(window)
-    depthwise = (
-        channels == 1 and filters == eqn.params["feature_group_count"] and taps <= limits.DEPTHWISE_TAPS
-    )
+    kernel = shape(eqn.invars[1])
+    filters, channels, *window = (kernel[axis] for axis in eqn.params["dimension_numbers"].rhs_spec)
+    feature_groups, batch_groups = eqn.params["feature_group_count"], eqn.params["batch_group_count"]
+    taps, outputs = channels * math.prod(window), jaxprs.elements(eqn.outvars[0])
+    depthwise = channels == 1 and filters == feature_groups and taps <= limits.DEPTHWISE_TAPS
     # A depthwise filter's gradient has the whole image as its window, and the taps as its outputs.
-    outputs = jaxprs.elements(eqn.outvars[0])
-    depthwise |= 1 < filters == eqn.params["batch_group_count"] and outputs <= filters * limits.DEPTHWISE_TAPS
-    is_tiled = (
-        _is_tiled(eqn, platform, min(taps * filters, outputs))
-        and eqn.params["feature_group_count"] == 1 == eqn.params["batch_group_count"]
-    )
-    if (
-        is_tiled
-        or depthwise
-        or taps <= limits.FEW_TAPS
-        or taps * outputs <= limits.SMALL_CONVOLUTION_MULTIPLIES
-    ):
+    depthwise |= 1 < filters == batch_groups and outputs <= filters * limits.DEPTHWISE_TAPS
+    is_tiled = feature_groups == batch_groups == 1 and _is_tiled(eqn, platform, min(taps * filters, outputs))
+    is_small = taps <= limits.FEW_TAPS or taps * outputs <= limits.SMALL_CONVOLUTION_MULTIPLIES
+    if is_tiled or depthwise or is_small:
         return None
     return f"a large convolution ({taps} taps for each output)"
 

@@ -18,17 +18,23 @@ def align(stages: Sequence[Stage]) -> list[Stage]:
     """for i in 12: y[i] = x[i % 4]    ->    for io in 3: for ii in 4: y[4*io + ii] = x[ii]"""
     stages = list(stages)
     for _ in range(_ROUNDS):
-        cuts: dict[Buffer, set[int]] = defaultdict(set)
-        for stage in stages:
-            for buffer, offsets in stage.accesses.items():
-                for found in stage.axes:
-                    if stride := stage.digit(buffer, found) if found in offsets[0].axes else None:
-                        cuts[buffer] |= {stride, stride * found.extent}
+        cuts = _cuts(stages)
         split = [_split(stage, cuts) for stage in stages]
         if split == stages:
             break
         stages = split
     return stages
+
+
+def _cuts(stages: Sequence[Stage]) -> dict[Buffer, set[int]]:
+    """The strides at which some stage's axis starts or ends, in each buffer."""
+    cuts: dict[Buffer, set[int]] = defaultdict(set)
+    for stage in stages:
+        for buffer, offsets in stage.accesses.items():
+            for own in stage.axes:
+                if own in offsets[0].axes and (stride := stage.digit(buffer, own)):
+                    cuts[buffer] |= {stride, stride * own.extent}
+    return cuts
 
 
 def _split(stage: Stage, cuts: dict[Buffer, set[int]]) -> Stage:
@@ -49,11 +55,10 @@ def _wishes(stage: Stage, cuts: dict[Buffer, set[int]]) -> Iterator[tuple[Expr, 
         return
     for node in walk(offset for offsets in stage.accesses.values() for offset in offsets):
         if node.op in ("floordiv", "mod"):
-            yield from (
-                (atom, abs(w), node.attr) for atom, w in terms(node.args[0])[0].items() if atom in stage.axes
-            )
+            weights = terms(node.args[0])[0]
+            yield from ((atom, abs(weights[atom]), node.attr) for atom in weights if atom in stage.axes)
     for buffer, offsets in stage.accesses.items():
-        if len(cuts[buffer]) > 2:
+        if len(cuts[buffer]) > 2:  # its two ends cut nothing
             for atom, stride in terms(offsets[0])[0].items():
                 if atom in stage.axes and stage.digit(buffer, atom):
                     yield from ((atom, stride, cut) for cut in sorted(cuts[buffer]))

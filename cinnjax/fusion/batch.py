@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from cinnjax.fusion.stage import Stage
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr, axis
-from cinnjax.ir.loops import If, Kind
+from cinnjax.ir.loops import Body, If, Kind
 
 # Work that is the same for all items is repeated for each tile. It may be this many times one item's own if
 # there are enough items for a vector, and otherwise only that share of it.
-_MOST_REPEATED = _MANY_ITEMS = 8
+_MOST_REPEATED, _MANY_ITEMS = 8, 8
 
 _Choice = dict[Stage, Expr]
 
@@ -41,9 +41,11 @@ def _once(stage: Stage, lifted: Expr, results: Collection[Buffer]) -> Stage:
     """A result that is the same for all items is written by the first."""
     if not any(buffer in results for buffer in stage.writes):
         return stage
-    return replace(
-        stage, body=(If(lifted < 1, stage.body),), setup=(If(lifted < 1, stage.setup),) * bool(stage.setup)
-    )
+
+    def guarded(body: Body) -> Body:
+        return (If(lifted < 1, body),) if body else ()
+
+    return replace(stage, body=guarded(stage.body), setup=guarded(stage.setup))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +63,8 @@ class _Search:
         for stage in stages:
             for buffer in stage.accesses:
                 users[buffer].append(stage)
-        shared = {
-            b: s
-            for b, s in users.items()
-            if b in written and (len(s) > 1 or b in results) and b not in per_item
-        }
+        passed_on = {buffer for buffer in written if len(users[buffer]) > 1 or buffer in results}
+        shared = {buffer: users[buffer] for buffer in passed_on.difference(per_item)}
         return _Search(stages, shared, results, per_item)
 
     def run(self) -> _Choice | None:
@@ -85,13 +84,13 @@ class _Search:
         return None
 
     def can_repeat(self, stage: Stage) -> bool:
-        """Only the first item writes a shared result, so no item may read it, nor anything written with it."""
+        """Only the first item writes a shared result, so none may read it, nor what is written with it."""
         if not any(buffer in self.results for buffer in stage.writes):
             return True
         return not any(buffer in user.reads for buffer in stage.writes for user in self.users.get(buffer, ()))
 
     def spread(self, start: _Choice, stage: Stage, seed: Expr) -> _Choice | None:
-        """Follows an axis from stage to stage through the buffers that it slices. None if items would meet."""
+        """Follows an axis from stage to stage, by the buffers that it slices. None if items would meet."""
         choice, pending, seen = start | {stage: seed}, [stage], set()
         while pending:
             stage = pending.pop()
@@ -104,16 +103,18 @@ class _Search:
                 if buffer not in stage.writes and all(chosen not in offset.axes for offset in offsets):
                     continue
                 seen.add(buffer)
-                stride = stage.digit(buffer, chosen)
+                if not (stride := stage.digit(buffer, chosen)):
+                    return None
                 for user in self.users[buffer]:
-                    found = [
-                        a
-                        for a in user.axes
-                        if a.extent == seed.extent and stride and user.digit(buffer, a) == stride
-                    ]
-                    if not found or choice.get(user, found[0]) is not found[0]:
+                    own = _slicing(user, buffer, stride, seed.extent)
+                    if own is None or choice.get(user, own) is not own:
                         return None
                     if user not in choice:
-                        choice[user] = found[0]
+                        choice[user] = own
                         pending.append(user)
         return choice
+
+
+def _slicing(stage: Stage, buffer: Buffer, stride: int, extent: int) -> Expr | None:
+    """The stage's axis that cuts the buffer into these slices."""
+    return next((a for a in stage.axes if a.extent == extent and stage.digit(buffer, a) == stride), None)

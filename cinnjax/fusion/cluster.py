@@ -6,6 +6,7 @@ What shares the outermost loop is a kernel. Inside it the same is done again wit
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -51,7 +52,11 @@ class _Placed:
 
 @dataclass(frozen=True, slots=True)
 class _Option:
-    """A loop that all of a cluster's stages could share, with the axis that each would give to it."""
+    """A loop that all of a cluster's stages could share, with the axis that each would give to it.
+
+    `digits` has the stride of the slices that iterations have to themselves, for each buffer where they do.
+    `penalty` grows as stages give up their own best order.
+    """
 
     extent: int
     kind: Kind
@@ -70,6 +75,28 @@ class _Cluster:
     options: list[_Option]
     written: set[Buffer]
     largest: int
+
+    def can_join(self, other: _Cluster) -> bool:
+        """Whether nothing else has to run between the two."""
+        between = (self.after & other.before) | (other.after & self.before)
+        return self is not other and not between & ~(self.members | other.members)
+
+    def absorb(self, other: _Cluster, options: list[_Option]) -> None:
+        self.members |= other.members
+        self.before = (self.before | other.before) & ~self.members
+        self.after = (self.after | other.after) & ~self.members
+        self.options, self.largest = options, max(self.largest, other.largest)
+        self.written |= other.written
+
+
+@dataclass(frozen=True, slots=True)
+class _Link:
+    """Two stages, by position, that use one buffer, and the bytes that a shared loop would keep at hand."""
+
+    first: int
+    second: int
+    buffer: Buffer
+    bytes: float
 
 
 def nest_stages(stages: Sequence[Stage], cache_bytes: int, breadth: int = 1) -> Body:
@@ -111,31 +138,31 @@ def _clusters(placed: Sequence[_Placed], cache_bytes: int, breadth: int) -> Iter
     earlier = dependencies([item.stage for item in placed])
     owners = [_single(n, item, cache_bytes) for n, item in enumerate(placed)]
     for n, cluster in enumerate(owners):
-        for other in earlier[n]:
-            cluster.before |= owners[other].before | 1 << other
+        for m in earlier[n]:
+            cluster.before |= owners[m].before | 1 << m
     for n in reversed(range(len(owners))):
-        for other in earlier[n]:
-            owners[other].after |= owners[n].after | 1 << n
+        for m in earlier[n]:
+            owners[m].after |= owners[n].after | 1 << n
 
     clusters = list(owners)
-    for shared, first, second, buffer in sorted(_links(placed, earlier), key=lambda link: -link[0]):
-        one, other = owners[first], owners[second]
-        both = one.members | other.members
-        if one is other or ((one.after & other.before) | (other.after & one.before)) & ~both:
+    for link in sorted(_links(placed, earlier), key=lambda link: -link.bytes):
+        one, other = owners[link.first], owners[link.second]
+        if not one.can_join(other) or not (options := _joint_options(one, other, link, breadth)):
             continue
-        if options := _joint_options(one, other, buffer, shared, breadth):
-            one.members, one.options, one.largest = both, options, max(one.largest, other.largest)
-            one.before, one.after = (one.before | other.before) & ~both, (one.after | other.after) & ~both
-            one.written |= other.written
-            clusters.remove(other)
-            for n in other.options[0].axes:
-                owners[n] = one
-            for cluster in clusters:
-                if cluster.members & one.after:
-                    cluster.before |= one.before | both
-                elif cluster.members & one.before:
-                    cluster.after |= one.after | both
+        one.absorb(other, options)
+        clusters.remove(other)
+        for n in other.options[0].axes:
+            owners[n] = one
+        for cluster in clusters:
+            if cluster.members & one.after:
+                cluster.before |= one.before | one.members
+            elif cluster.members & one.before:
+                cluster.after |= one.after | one.members
+    return _in_order(clusters)
 
+
+def _in_order(clusters: list[_Cluster]) -> Iterator[_Cluster]:
+    """Each runs where its last stage was, or earlier if one that has its turn needs it."""
     done = 0
     for cluster in sorted(clusters, key=lambda cluster: cluster.members.bit_length()):
         if missing := (cluster.before | cluster.members) & ~done:
@@ -145,57 +172,54 @@ def _clusters(placed: Sequence[_Placed], cache_bytes: int, breadth: int) -> Iter
 
 
 def _single(n: int, item: _Placed, cache_bytes: int) -> _Cluster:
-    stage, remaining = item.stage, item.remaining
-    options = [
-        _Option(
-            own.extent,
-            stage.axes[own],
-            {n: own},
-            {b: stage.digit(b, own) for b in stage.accesses},
-            rank * stage.work,
-        )
-        for rank, own in enumerate(outer_axes(stage, remaining, cache_bytes) if remaining else ())
-    ]
-    largest = max(map(item.footprint, stage.accesses), default=0) if remaining else 0
+    stage, options, largest = item.stage, [], 0
+    if remaining := item.remaining:
+        largest = max(map(item.footprint, stage.accesses), default=0)
+        for rank, own in enumerate(outer_axes(stage, remaining, cache_bytes)):
+            digits = {buffer: stage.digit(buffer, own) for buffer in stage.accesses}
+            options.append(_Option(own.extent, stage.axes[own], {n: own}, digits, rank * stage.work))
     return _Cluster(1 << n, 0, 0, options, set(stage.writes), largest)
 
 
-def _links(
-    placed: Sequence[_Placed], earlier: list[dict[int, Buffer]]
-) -> Iterator[tuple[float, int, int, Buffer]]:
-    """Pairs of stages that use one buffer, with the bytes at stake. A second read costs less than a round trip."""
+def _links(placed: Sequence[_Placed], earlier: list[dict[int, Buffer]]) -> Iterator[_Link]:
     readers: dict[Buffer, list[int]] = defaultdict(list)
     for n, item in enumerate(placed):
-        if item.remaining:
-            for other, buffer in earlier[n].items():
-                yield item.footprint(buffer), other, n, buffer
-            for buffer in item.stage.reads:
-                yield from (
-                    (item.footprint(buffer) / 2, other, n, buffer) for other in readers[buffer][-_SIBLINGS:]
-                )
-                readers[buffer].append(n)
+        if not item.remaining:
+            continue
+        for other, buffer in earlier[n].items():
+            yield _Link(other, n, buffer, item.footprint(buffer))
+        for buffer in item.stage.reads:
+            for other in readers[buffer][-_SIBLINGS:]:  # a second read costs half of a write and a read
+                yield _Link(other, n, buffer, item.footprint(buffer) / 2)
+            readers[buffer].append(n)
 
 
-def _joint_options(
-    one: _Cluster, other: _Cluster, link: Buffer, shared: float, breadth: int
-) -> list[_Option]:
+def _joint_options(one: _Cluster, other: _Cluster, link: _Link, breadth: int) -> list[_Option]:
+    """The loops that the two may share and that are worth sharing, best first."""
     options, keeps_best = [], False
     larger = max(one, other, key=lambda cluster: cluster.largest)
-    for a in one.options:
-        for b in other.options:
-            if a.extent != b.extent or a.digits[link] is None or a.digits[link] != b.digits[link]:
-                continue
-            if breadth < _ENOUGH_ITEMS and min(a.kind, b.kind) < Kind.ORDERED <= max(a.kind, b.kind):
-                continue
-            unlike = [
-                x for x in a.digits.keys() & b.digits.keys() if not a.digits[x] or a.digits[x] != b.digits[x]
-            ]
-            if not any(x in one.written or x in other.written for x in unlike):
-                digits = a.digits | b.digits | dict.fromkeys(unlike)
-                options.append(
-                    _Option(a.extent, max(a.kind, b.kind), a.axes | b.axes, digits, a.penalty + b.penalty)
-                )
-                keeps_best |= larger.options[0] is a or larger.options[0] is b
-    if not keeps_best and shared * _SIGNIFICANT < larger.largest:
+    for a, b in itertools.product(one.options, other.options):
+        if _pays(a, b, link.buffer, breadth) and (joint := _joined(a, b, one.written, other.written)):
+            options.append(joint)
+            keeps_best |= larger.options[0] is a or larger.options[0] is b
+    if not keeps_best and link.bytes * _SIGNIFICANT < larger.largest:
         return []
     return sorted(options, key=lambda option: option.penalty)
+
+
+def _pays(a: _Option, b: _Option, link: Buffer, breadth: int) -> bool:
+    """Both must go through the buffer in step, and neither may lose its only chance of lanes."""
+    in_step = a.digits[link] is not None and a.digits[link] == b.digits[link]
+    serialises = min(a.kind, b.kind) < Kind.ORDERED <= max(a.kind, b.kind)
+    return in_step and (breadth >= _ENOUGH_ITEMS or not serialises)
+
+
+def _joined(a: _Option, b: _Option, *written: set[Buffer]) -> _Option | None:
+    """The two loops as one, if each iteration then has its own slice of what passes between them."""
+    if a.extent != b.extent:
+        return None
+    unlike = [x for x in a.digits.keys() & b.digits.keys() if not a.digits[x] or a.digits[x] != b.digits[x]]
+    if any(not buffers.isdisjoint(unlike) for buffers in written):
+        return None
+    digits = a.digits | b.digits | dict.fromkeys(unlike)
+    return _Option(a.extent, max(a.kind, b.kind), a.axes | b.axes, digits, a.penalty + b.penalty)

@@ -53,21 +53,18 @@ def needed_by(stages: Sequence[Stage], last: Stage) -> tuple[list[Stage], list[S
     for n in reversed(range(len(earlier))):
         if n in needed:
             needed.update(earlier[n])
-    return [s for n, s in enumerate([*stages, last]) if n in needed], [
-        s for n, s in enumerate(stages) if n not in needed
-    ]
+    others = [stage for n, stage in enumerate(stages) if n not in needed]
+    return [*(stage for n, stage in enumerate(stages) if n in needed), last], others
 
 
 def renamed(stages: Iterable[Stage], names: Mapping[Buffer, Buffer]) -> list[Stage]:
     change = rename(names)
-    return [
-        replace(
-            stage.rewritten(change), overwrites=[names.get(buffer, buffer) for buffer in stage.overwrites]
-        )
-        if any(buffer in names for buffer in stage.accesses)
-        else stage
-        for stage in stages
-    ]
+
+    def one(stage: Stage) -> Stage:
+        overwrites = [names.get(buffer, buffer) for buffer in stage.overwrites]
+        return replace(stage.rewritten(change), overwrites=overwrites)
+
+    return [one(stage) if any(buffer in names for buffer in stage.accesses) else stage for stage in stages]
 
 
 def _lives(
@@ -102,11 +99,9 @@ def coalesce(
 ) -> tuple[list[Stage], dict[Buffer, Buffer]]:
     """The stages that remain, and the new names of buffers.
 
-    `given` buffers hold values at the start and may be overwritten; `wanted` ones must hold values at the end.
+    `given` buffers hold values at the start and may be overwritten; `wanted` ones must hold them at the end.
     Both are known outside by name, so two of them may become one only if they are a `reusable` pair.
     """
-    stages = [s for s in stages if s.body and (not (pair := as_copy(s)) or pair[0] is not pair[1])]
-    lives = _lives(stages, given, wanted)
     pinned = {buffer: [buffer] for buffer in (*given, *wanted)}
     allowed, parents = set(reusable), dict[Buffer, Buffer]()
 
@@ -115,6 +110,12 @@ def coalesce(
             buffer = parents[buffer]
         return buffer
 
+    def does_nothing(stage: Stage) -> bool:
+        pair = as_copy(stage)
+        return not stage.body or (pair is not None and find(pair[0]) is find(pair[1]))
+
+    stages = [stage for stage in stages if not does_nothing(stage)]
+    lives = _lives(stages, given, wanted)
     for pair in [*filter(None, map(as_copy, stages)), *reusable]:
         keep, drop = sorted(map(find, pair), key=lambda buffer: (buffer not in given, buffer not in pinned))
         if keep is drop or keep not in lives or drop not in lives:
@@ -127,8 +128,7 @@ def coalesce(
             if drop in pinned:
                 pinned[keep] += pinned[drop]
     names = {buffer: find(buffer) for buffer in parents}
-    needed = [s for s in stages if not (pair := as_copy(s)) or find(pair[0]) is not find(pair[1])]
-    return renamed(needed, names), names
+    return renamed([stage for stage in stages if not does_nothing(stage)], names), names
 
 
 def into_outputs(
@@ -139,9 +139,10 @@ def into_outputs(
     XLA learns of a write only through that alias. Without one, the input may still be the caller's array.
     """
     while True:
-        result, names = coalesce(stages, list(dict(reusable)), outputs, reusable)
+        inputs = dict(reusable).keys()
+        result, names = coalesce(stages, inputs, outputs, reusable)
         written = {buffer for stage in result for buffer in stage.writes}
-        stray = (written & dict(reusable).keys()) - {names.get(output) for output in outputs}
+        stray = (written & inputs) - {names.get(output) for output in outputs}
         if not stray:
             return result, names
         reusable = [pair for pair in reusable if pair[0] not in stray]

@@ -23,6 +23,9 @@ from cinnjax.ir.rewrite import substitute
 # Moving an element takes as long as this many multiply-adds in whole vectors, of about this many lanes.
 _MOVE, _LANES = 8, 16
 
+# A product is thin with fewer columns than this, if it has that many rows and is as deep.
+_THIN, _LONG = 8, 32
+
 
 def lay_out(graph: Graph) -> tuple[Graph, set[Buffer]]:
     """The new graph, and the factors, which must be stored."""
@@ -39,6 +42,8 @@ def lay_out(graph: Graph) -> tuple[Graph, set[Buffer]]:
 
 @dataclass(slots=True)
 class _Layout:
+    """Collects the new `nodes`. `homes` has the scopes of carries, and `copies` the packed factors."""
+
     makers: dict[Buffer, Node]
     root: Scope
     users: dict[Buffer, list[Node]] = field(default_factory=lambda: defaultdict(list))
@@ -66,25 +71,28 @@ class _Layout:
         product = Product.of(Fold((result[node.offset],), values, node.combiner), node.axes)
         if not product or any(value.op != "load" for value in values):
             return self.add(node)
-        choices = [product.columns[-1], *product.rows, *product.columns[:-1]]
         if self.is_thin(product):
             packed = self.packed(node, product.right, (*product.batch, *product.columns, *product.depth))
             self.factors.add(packed.attr)
             return self.add(replace(node, values=(product.left, packed)))
-        innermost = min(choices, key=lambda choice: self.cost(node, product, choice))
-        kept = sorted(node.offset.axes, key=lambda a: -step(node.offset, a))
-        alike = product.rows if innermost in product.rows else product.columns
-        order = kept if innermost is kept[-1] else sorted(kept, key=lambda a: (a in alike, a is innermost))
+        choices = [product.columns[-1], *product.rows, *product.columns[:-1]]
+        self.tile(node, product, min(choices, key=lambda choice: self.cost(node, product, choice)))
+
+    def tile(self, node: Reduce, given: Product, innermost: Expr) -> None:
+        """Adds the product with this axis innermost, and a view that turns the result back."""
+        order = kept = sorted(node.offset.axes, key=lambda a: -step(node.offset, a))
+        if innermost is not kept[-1]:
+            alike = given.rows if innermost in given.rows else given.columns
+            order = sorted(kept, key=lambda a: (a in alike, a is innermost))
+        (result,) = node.results
         turned = result if order == kept else Buffer(result.dtype, result.size)
-        product = Product.of(Fold((turned[_offset(order)],), values, node.combiner), node.axes)
+        product = Product.of(Fold((turned[_offset(order)],), given.fold.values, node.combiner), node.axes)
         if not product or not product.reuses_enough:
             return self.add(node)
 
-        right = (
-            product.right
-            if is_contiguous(product.right, innermost)
-            else self.packed(node, product.right, (*product.batch, *product.depth, *product.columns))
-        )
+        right = product.right
+        if not is_contiguous(right, innermost):
+            right = self.packed(node, right, (*product.batch, *product.depth, *product.columns))
         self.factors |= {product.left.attr, right.attr}
         self.add(replace(node, results=(turned,), offset=_offset(order), values=(product.left, right)))
         if turned is not result:
@@ -92,8 +100,8 @@ class _Layout:
 
     def is_thin(self, product: Product) -> bool:
         """With a few columns and long rows, each sum is best a dot product of its own."""
-        is_long = bool(product.depth) and min(product.depth[-1].extent, volume(product.rows)) >= 2 * _LANES
-        return is_long and volume(product.columns) < _MOVE and is_contiguous(product.left, product.depth[-1])
+        is_long = bool(product.depth) and min(product.depth[-1].extent, volume(product.rows)) >= _LONG
+        return is_long and volume(product.columns) < _THIN and is_contiguous(product.left, product.depth[-1])
 
     def cost(self, node: Reduce, product: Product, innermost: Expr) -> float:
         """In multiply-adds: the elements that are transposed, and the lanes that stay idle."""
@@ -106,8 +114,8 @@ class _Layout:
 
     def wanted(self, result: Buffer) -> int:
         """The stride of the axis that the result's users have innermost."""
-        view, *others = self.users[result] or [None]
-        if others or not isinstance(view, Compute) or view.body.op != "load":
+        users = self.users[result]
+        if len(users) != 1 or not isinstance(view := users[0], Compute) or view.body.op != "load":
             return 1
         offset = element(view, whole(view.shape)).args[0]
         innermost = min(offset.axes, key=lambda a: step(whole(view.shape), a), default=offset)
@@ -121,6 +129,7 @@ class _Layout:
         return maker.scope if maker else self.homes.get(factor.attr, self.root)
 
     def packed(self, node: Reduce, factor: Expr, order: Sequence[Expr]) -> Expr:
+        """The factor as a load from a copy that has its axes in this order."""
         axes = [a for a in order if a in factor.axes]
         copy = _copy(Buffer(factor.dtype, volume(axes), "packed"), self.home(node, factor), factor, axes)
         if (copy.body, copy.scope) not in self.copies:

@@ -7,14 +7,13 @@ how often it would be computed. A node that is inlined passes those demands on t
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from cinnjax.fusion import recompute
 from cinnjax.fusion.carries import updated_in_place
-from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.expr import Expr, walk
 from cinnjax.ir.graph import (
     Branch,
@@ -29,6 +28,7 @@ from cinnjax.ir.graph import (
     position,
 )
 from cinnjax.ir.index import Shape, ravel
+from cinnjax.ir.products import volume
 from cinnjax.ir.rewrite import Rewrite, rewriter, substitute
 
 _substitution = functools.lru_cache(maxsize=1 << 10)(lambda axis, value: substitute({axis: value}))
@@ -54,7 +54,7 @@ def whole(shape: Shape) -> Expr:
 
 @dataclass(eq=False, slots=True)
 class _Site:
-    """A stage that makes demands. Those that are sure to share their loops, and so their values, are `joined`."""
+    """A stage that makes demands. Those sure to share their loops, and so their values, are `joined`."""
 
     scope: Scope
     phase: int
@@ -65,8 +65,12 @@ class _Site:
     def root(self) -> _Site:
         site = self
         while site.joined:
+            site.joined = site.joined.joined or site.joined  # shortens the way for the next time
             site = site.joined
         return site
+
+    def runs_like(self, other: _Site) -> bool:
+        return self.offset is other.offset and (self.scope, self.phase) == (other.scope, other.phase)
 
 
 _Counts = dict[_Site, float]
@@ -74,6 +78,8 @@ _Counts = dict[_Site, float]
 
 @dataclass(slots=True)
 class _Demands:
+    """For each load of each buffer, how often each stage would run it. `phase` is the current node's."""
+
     by_buffer: defaultdict[Buffer, dict[Expr, _Counts]] = field(default_factory=lambda: defaultdict(dict))
     phase: int = 0
 
@@ -90,9 +96,8 @@ class _Demands:
 
     def copy(self, buffer: Buffer | None, shape: Shape, scope: Scope) -> None:
         if buffer is not None and buffer.size:
-            self.add(
-                [buffer[whole(shape)]], {_Site(scope, self.phase, whole(shape)): scope.trips * buffer.size}
-            )
+            site = _Site(scope, self.phase, whole(shape))
+            self.add([buffer[whole(shape)]], {site: scope.trips * buffer.size})
 
     def take(self, buffer: Buffer) -> dict[Expr, _Counts]:
         found = self.by_buffer.pop(buffer, {})
@@ -116,22 +121,17 @@ def inline(graph: Graph, must_store: Collection[Buffer], cache_bytes: int) -> In
         pieces_of = result.size if node.pieced else 0
         users = [user for counts in wanted.values() for user in counts]
         uses = [recompute.Use(s.scope, s.phase, n) for counts in wanted.values() for s, n in counts.items()]
-        if result not in stored and recompute.is_cheaper(
-            node, prices[result], uses, len(wanted), len(set(users)), cache_bytes
-        ):
+        spread = len(wanted), len(set(users))
+        if result not in stored and recompute.is_cheaper(node, prices[result], uses, *spread, cache_bytes):
             inlined.add(node)
             for load, counts in wanted.items():
                 expansions[load] = element(node, load.args[0])
                 demands.add([expansions[load]], counts, pieces_of, load.args[0])
             continue
         site = _Site(node.scope, phases[node], whole(node.shape))
-        if all(load.args[0] is site.offset for load in wanted):
-            if all(
-                user.offset is site.offset and (user.scope, user.phase) == (site.scope, site.phase)
-                for user in users
-            ):
-                for user in users:
-                    user.joined = site
+        if all(load.args[0] is site.offset for load in wanted) and all(map(site.runs_like, users)):
+            for user in users:
+                user.joined = site
         demands.add([element(node, whole(node.shape))], {site: node.scope.trips * result.size}, pieces_of)
     return Inlining(frozenset(inlined), rewriter(expansions.get))
 
@@ -147,7 +147,7 @@ def _demand_operands(node: Node, demands: _Demands) -> None:
             for buffer, shape in zip(yields, node.shapes, strict=True):
                 demands.copy(buffer, shape, arm)
     elif not isinstance(node, Compute):
-        count = math.prod(axis.extent for axis in node.axes)
+        count = volume(node.axes)
         if isinstance(node, Update):
             demands.copy(node.base, node.shape, scope)
     demands.add(expressions(node), {_Site(scope, demands.phase): scope.trips * count})
@@ -156,12 +156,10 @@ def _demand_operands(node: Node, demands: _Demands) -> None:
 def _small_reads_of_updated(graph: Graph) -> list[Buffer]:
     """Inlined, these would read the old array late, and so keep its update from being done in place."""
     updated = updated_in_place(graph)
-    return [
-        node.results[0]
-        for node in graph.nodes
-        if isinstance(node, Compute)
-        and any(
-            part.op == "load" and part.attr in updated and part.attr.size > 2 * node.results[0].size
-            for part in walk([node.body])
-        )
-    ]
+    found = []
+    for node in graph.nodes:
+        if isinstance(node, Compute):
+            sizes = [load.attr.size for load in loads([node.body]) if load.attr in updated]
+            if max(sizes, default=0) > 2 * node.results[0].size:
+                found.append(node.results[0])
+    return found

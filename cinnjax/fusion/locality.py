@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 
 from cinnjax.fusion.stage import Stage
@@ -10,6 +9,7 @@ from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.index import linear, step, terms
 from cinnjax.ir.loops import For, Kind
+from cinnjax.ir.products import volume
 
 # Memory is taken to move in runs of this many bytes. It is several cache lines, as prefetchers fetch ahead.
 _RUN = 256
@@ -17,19 +17,23 @@ _RUN = 256
 # An order that moves this much more than the best one is never taken, not even to fuse.
 _WASTE = 1.5
 
+# What fills no more than this share of the cache is taken to stay there.
+_CACHE_SHARE = 1 / 8
+
+# Between equally good orders, the strides in so many of the largest buffers decide.
+_TIE_BREAKERS = 4
+
 
 def footprint(buffer: Buffer, offset: Expr, axes: Collection[Expr]) -> int:
     """The bytes that an access touches as `axes` vary."""
-    return (
-        min(buffer.size, math.prod(axis.extent for axis in axes if axis in offset.axes)) * buffer.dtype.bytes
-    )
+    return min(buffer.size, volume(axis for axis in axes if axis in offset.axes)) * buffer.dtype.bytes
 
 
 def _moved(buffer: Buffer, offset: Expr, axes: Collection[Expr]) -> float:
+    """The bytes in all the runs that an access touches as `axes` vary."""
     run, runs = float(buffer.dtype.bytes), 1
-    for stride, extent in sorted(
-        (step(offset, a) * buffer.dtype.bytes, a.extent) for a in axes if a in offset.axes
-    ):
+    strides = [(step(offset, a) * buffer.dtype.bytes, a.extent) for a in axes if a in offset.axes]
+    for stride, extent in sorted(strides):
         if stride <= max(run, _RUN):
             run += stride * (extent - 1)
         else:
@@ -44,12 +48,8 @@ def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> lis
     if len(legal) == 1:
         return legal
     axes = {*remaining, *stage.inner_axes}
-    accesses = [
-        (buffer, offsets[0])
-        for buffer, offsets in stage.accesses.items()
-        if not axes.isdisjoint(offsets[0].axes)
-    ]
-    accesses.sort(key=lambda access: -footprint(*access, axes))
+    accesses = [(buffer, offsets[0]) for buffer, offsets in stage.accesses.items() if offsets[0].axes & axes]
+    accesses.sort(key=lambda access: -footprint(access[0], access[1], axes))
     # Where an index from an array points is unknown, and so no reason for any order.
     known = [(b, linear({a: w for a, w in terms(o)[0].items() if not loads([a])})) for b, o in accesses]
     least = sum(_moved(*access, axes) for access in known)
@@ -58,13 +58,15 @@ def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> lis
     is_product = any(isinstance(stmt, For) and stmt.kind is Kind.PRODUCT for stmt in stage.body)
 
     def traffic(axis: Expr) -> float:
-        if least <= cache_bytes / 8 or is_product:
+        if least <= _CACHE_SHARE * cache_bytes or is_product:
             return least
         each = sum(_moved(*access, axes - {axis}) for access in known)
-        return least if each <= cache_bytes / 8 else each * axis.extent
+        return least if each <= _CACHE_SHARE * cache_bytes else each * axis.extent
 
     traffics = {axis: traffic(axis) for axis in legal}
     good = [axis for axis in legal if traffics[axis] <= _WASTE * min(traffics.values())]
-    return sorted(
-        good, key=lambda a: (stage.axes[a] >= Kind.ORDERED, [-step(offset, a) for _, offset in accesses[:4]])
-    )
+
+    def strides(axis: Expr) -> list[float]:
+        return [-step(offset, axis) for _, offset in accesses[:_TIE_BREAKERS]]
+
+    return sorted(good, key=lambda axis: (stage.axes[axis] >= Kind.ORDERED, strides(axis)))

@@ -6,10 +6,12 @@ Whatever might need a copy gets one here, and `copies.py` removes those that tur
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cinnjax.fusion import copies, products, swaps
 from cinnjax.fusion.axes import align
@@ -36,47 +38,65 @@ _FEW_ELEMENTS = 32
 _FEW_ARMS = 16
 
 
+class _Move(NamedTuple):
+    target: Buffer
+    source: Buffer
+    shape: Shape
+
+
+@dataclass(slots=True)
+class _Carries:
+    """Where a loop keeps its carries.
+
+    One that is `in_place` lives in the loop's result, which is filled `outside` the loop's stage. Any other
+    is `private`: it is copied in `before` the loop and out `after` it, within the stage.
+    """
+
+    in_place: dict[Buffer, Buffer] = field(default_factory=dict)
+    private: list[Buffer] = field(default_factory=list)
+    outside: list[Stage] = field(default_factory=list)
+    before: list[Stage] = field(default_factory=list)
+    after: list[Stage] = field(default_factory=list)
+
+
 def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int, tiles_products: bool = False) -> Program:
     graph, factors = lay_out(graph) if tiles_products else (graph, set())
-    makers, counts = producers(graph.nodes), uses(graph)
-    flags = {n: unfinished(n, makers, counts) for n in graph.nodes if isinstance(n, g.Loop)}
+    makers, used = producers(graph.nodes), uses(graph)
+    flags = {node: unfinished(node, makers, used) for node in graph.nodes if isinstance(node, g.Loop)}
     inlining = inline(graph, [*factors, *filter(None, flags.values())], cache_bytes)
     nodes = defaultdict(list)
     for node in graph.nodes:
         if node not in inlining.inlined:
             nodes[node.scope].append(node)
-    lowering = _Lowering(nodes, inlining.resolve, origins(graph), flags, cache_bytes, tiles_products, counts)
+    lowering = _Lowering(nodes, inlining.resolve, origins(graph), flags, used, cache_bytes, tiles_products)
 
     outputs = [Buffer(x.dtype, x.size, f"out{n}") for n, x in enumerate(graph.outputs)]
-    stages = lowering.stages(graph.scope)
-    stages += [
-        lowering.copy(*move)
-        for move in zip(outputs, graph.outputs, graph.output_shapes, strict=True)
-        if move[0].size
-    ]
-    reusable = {
-        x: shape for x, shape, given in zip(graph.inputs, graph.input_shapes, donated, strict=True) if given
-    }
-    pairs = [
-        (x, output)
-        for output, shape in zip(outputs, graph.output_shapes, strict=True)
-        for x in reusable
-        if reusable[x] == shape and x.dtype is output.dtype and x.size
-    ]
-    stages, names = copies.into_outputs(copies.postpone(stages), outputs, pairs)
+    moves = [move for move in map(_Move, outputs, graph.outputs, graph.output_shapes) if move.target.size]
+    stages = lowering.stages(graph.scope) + [lowering.copy(*move) for move in moves]
+    stages, names = copies.into_outputs(copies.postpone(stages), outputs, _reusable(graph, donated, moves))
     body = nest_stages(lowering.aligned([stages])[0], cache_bytes)
     return Program(graph.inputs, tuple(names.get(output, output) for output in outputs), body)
 
 
+def _reusable(graph: g.Graph, donated: Sequence[bool], moves: Sequence[_Move]) -> list[tuple[Buffer, Buffer]]:
+    """Each donated input with each output that could take its place."""
+    alike = defaultdict(list)
+    for x, shape in itertools.compress(zip(graph.inputs, graph.input_shapes, strict=True), donated):
+        alike[x.dtype, shape].append(x)
+    return [(x, output) for output, _, shape in moves for x in alike[output.dtype, shape]]
+
+
 @dataclass(frozen=True, slots=True)
 class _Lowering:
+    """`nodes` are the stored ones of each scope. For `origins` and `flags`, see `carries.py`."""
+
     nodes: dict[g.Scope, list[g.Node]]
     resolve: Rewrite
     origins: dict[Buffer, Buffer]
     flags: dict[g.Loop, Buffer | None]
+    used: Collection[Buffer]
     cache_bytes: int
     tiles_products: bool
-    used: Collection[Buffer]
 
     def stages(self, scope: g.Scope) -> list[Stage]:
         found: list[Stage] = []
@@ -104,11 +124,8 @@ class _Lowering:
             kinds, in_order = dict.fromkeys(node.reduced, kind), node.combiner.in_order or kind is Kind.SERIAL
         else:
             rows = [row for row in node.axes if row is not node.along]
-            size, offset = (
-                node.results[0].size // node.along.extent,
-                ravel(rows, [row.extent for row in rows]),
-            )
-            totals = tuple(Buffer(result.dtype, size, "total")[offset] for result in node.results)
+            offset = ravel(rows, [row.extent for row in rows])
+            totals = tuple(Buffer(result.dtype, volume(rows), "total")[offset] for result in node.results)
             kinds, in_order = {node.along: Kind.SERIAL}, True
         body: Body = (Fold(totals, tuple(map(self.resolve, node.values)), node.combiner),)
         if totals is not results:
@@ -124,92 +141,95 @@ class _Lowering:
         arithmetic = set(walk([offset], lambda part: part.op == "load"))
         for clashing in node.clashing:
             if not digit(offset, clashing):
-                # Later passes take a fold whose offset moves with an axis for one that never clashes along it.
+                # To later passes, a reduction never clashes along an axis that moves its offset.
                 mergeable = node.combiner and node.combiner.merge and clashing not in arithmetic
                 axes[clashing] = Kind.REDUCTION if mergeable else Kind.ORDERED
         first = [self.copy(node.results[0], node.base, node.shape)] if node.base else []
         return [*first, Stage(axes, body if guard is TRUE else (If(guard, body),))]
 
-    def region(
-        self, stages: list[Stage], moves: Sequence[tuple[Buffer, Buffer, Shape]], names: dict[Buffer, Buffer]
-    ) -> list[Stage]:
-        """`stages`, and then all the moves (target, source) at once. `names` renames buffers from outside."""
-        spares = [Buffer(target.dtype, target.size) for target, _, _ in moves]
-        stages = stages + [self.copy(spare, *move[1:]) for spare, move in zip(spares, moves, strict=True)]
-        stages = copies.postpone(copies.renamed(stages, names))
-        return stages + [
-            self.copy(move[0], spare, move[2]) for spare, move in zip(spares, moves, strict=True)
-        ]
+    def region(self, stages: list[Stage], moves: Sequence[_Move], names: dict[Buffer, Buffer]) -> list[Stage]:
+        """`stages`, and then all the moves at once. `names` renames buffers from outside."""
+        spares = [(Buffer(move.target.dtype, move.target.size), move) for move in moves]
+        saves = [self.copy(spare, move.source, move.shape) for spare, move in spares]
+        stores = [self.copy(move.target, spare, move.shape) for spare, move in spares]
+        return copies.postpone(copies.renamed(stages + saves, names)) + stores
+
+    def carries(self, node: g.Loop) -> _Carries:
+        found = _Carries()
+        for result, carry in zip(node.results, node.carries, strict=True):
+            changes_in_part = carry.state in lineage(carry.next, self.origins)
+            if carry.first is None:
+                found.in_place[carry.state] = result
+            elif changes_in_part and result.size > _FEW_ELEMENTS:
+                found.in_place[carry.state] = result
+                found.outside.append(self.copy(result, carry.first, carry.shape))
+            else:
+                found.private.append(carry.state)
+                found.before.append(self.copy(carry.state, carry.first, carry.shape))
+                if result in self.used:
+                    found.after.append(self.copy(result, carry.state, carry.shape))
+        return found
+
+    def trip(self, node: g.Loop, names: dict[Buffer, Buffer]) -> list[Stage]:
+        """One trip's stages. A loop that does not count starts with what its `Check` needs, and the check."""
+        moves = [_Move(names.get(c.state, c.state), c.next, c.shape) for c in node.carries]
+        head, rest = list[Stage](), self.stages(node.inner)
+        if node.control.op != "axis":
+            check = Stage({}, (Check(rename(names)(self.resolve(node.control))),))
+            head, rest = copies.needed_by(copies.renamed(rest, names), check)
+        states = [move.target for move in moves]
+        return copies.coalesce(head + self.region(rest, moves, names), states, states, ())[0]
 
     def loop(self, node: g.Loop) -> list[Stage]:
-        outside, before, after, names = [], [], [], {}
-        for result, carry in zip(node.results, node.carries, strict=True):
-            in_part = carry.state in lineage(carry.next, self.origins)
-            if carry.first is None or (in_part and result.size > _FEW_ELEMENTS):
-                names[carry.state] = result
-                outside += [self.copy(result, carry.first, carry.shape)] if carry.first else []
-            else:
-                before.append(self.copy(carry.state, carry.first, carry.shape))
-                after += [self.copy(result, carry.state, carry.shape)] if result in self.used else []
-        states = [names.get(carry.state, carry.state) for carry in node.carries]
-        moves = [(state, carry.next, carry.shape) for state, carry in zip(states, node.carries, strict=True)]
-        counted = node.control.op == "axis"
-        stages = self.stages(node.inner)
-        if counted:
-            head, body = [], self.region(stages, moves, names)
-        else:
-            control = rename(names)(self.resolve(node.control))
-            head, rest = copies.needed_by(copies.renamed(stages, names), Stage({}, (Check(control),)))
-            body = self.region(rest, moves, names)
-        ordered, _ = copies.coalesce(head + body, states, states, ())
-        cut = 0 if counted else 1 + next(n for n, s in enumerate(ordered) if isinstance(s.body[0], Check))
-        any_flag = [node.control.attr] if self.flags[node] else []
-        parts = [before, ordered[:cut], ordered[cut:], after]
-        axes, parts = self.lifted(parts, node.results, any_flag)
-        private = [carry.state for carry in node.carries if carry.state not in names]
-        swapped = swaps.final_copies(parts[2], private, volume(axes)) if counted else {}
-        parts[2] = [stage for stage in parts[2] if stage not in swapped]
-        first, test, step, last = self.nested(parts, axes)
-        if counted:
-            first, step, last = swaps.alternate((first, step, last), node.control, list(swapped.values()))
+        carries = self.carries(node)
+        trip = self.trip(node, carries.in_place)
+        axes, body = (self.counted if node.control.op == "axis" else self.open_ended)(node, carries, trip)
+        filled = {buffer for stage in carries.outside for buffer in stage.writes}
+        fresh = [result for result in node.results if result not in filled]
+        return [*carries.outside, Stage(dict.fromkeys(axes, Kind.PARALLEL), body, overwrites=fresh)]
 
-        if not counted:
-            inner: Body = (While(test + step),)
-        elif not before and _each_trip_apart(whole_body := Stage({}, step), node):
-            axes, inner = [node.control, *axes], whole_body.body
-        else:
-            inner = (For(node.control, step, Kind.SERIAL),)
-        fresh = [
-            r for r, c in zip(node.results, node.carries, strict=True) if c.state not in names or not c.first
-        ]
-        return [*outside, Stage(dict.fromkeys(axes, Kind.PARALLEL), first + inner + last, overwrites=fresh)]
+    def counted(self, node: g.Loop, carries: _Carries, trip: list[Stage]) -> tuple[list[Expr], Body]:
+        """The axes and the body of the loop's stage."""
+        axes, (before, trip, after) = self.lifted([carries.before, trip, carries.after], node.results, ())
+        swapped = swaps.final_copies(trip, carries.private, volume(axes))
+        parts = self.nested([before, [stage for stage in trip if stage not in swapped], after], axes)
+        first, step, last = swaps.alternate(parts, node.control, list(swapped.values()))
+        if not carries.private and _each_trip_apart(step, node):
+            return [node.control, *axes], step
+        return axes, (*first, For(node.control, step, Kind.SERIAL), *last)
+
+    def open_ended(self, node: g.Loop, carries: _Carries, trip: list[Stage]) -> tuple[list[Expr], Body]:
+        """If finished items are known to stay as they are, each item has its own copy of the condition."""
+        cut = 1 + next(n for n, stage in enumerate(trip) if isinstance(stage.body[0], Check))
+        parts = [carries.before, trip[:cut], trip[cut:], carries.after]
+        axes, parts = self.lifted(parts, node.results, [node.control.attr] if self.flags[node] else [])
+        first, test, step, last = self.nested(parts, axes)
+        return axes, (*first, While(test + step), *last)
 
     def branch(self, node: g.Branch) -> list[Stage]:
-        outside, names = [], {}
+        """A large result that is a stored array with parts changed starts as that array."""
+        outside, in_place = [], dict[Buffer, Buffer]()
         for result, shape in zip(node.results, node.shapes, strict=True):
             old = self.origins.get(result)
-            if (
-                old
-                and old not in names
-                and result.size > _FEW_ELEMENTS
-                and self.resolve(old[whole(shape)]) is old[whole(shape)]
-            ):
-                names[old] = result
+            if old and old not in in_place and result.size > _FEW_ELEMENTS and self.is_stored(old, shape):
+                in_place[old] = result
                 outside.append(self.copy(result, old, shape))
-        arms = []
+        arms, filled = [], list(in_place.values())
         for arm, yields in zip(node.arms, node.yields, strict=True):
-            stages = self.region(
-                self.stages(arm), list(zip(node.results, yields, node.shapes, strict=True)), names
-            )
-            arms.append(copies.coalesce(stages, list(names.values()), node.results, ())[0])
+            stages = self.region(self.stages(arm), [*map(_Move, node.results, yields, node.shapes)], in_place)
+            arms.append(copies.coalesce(stages, filled, node.results, ())[0])
         axes, arms = self.lifted(arms, node.results, ())
         body = _first_true([*map(self.resolve, node.conditions)], self.nested(arms, axes))
-        fresh = [result for result in node.results if result not in names.values()]
+        fresh = [result for result in node.results if result not in filled]
         return [*outside, Stage(dict.fromkeys(axes, Kind.PARALLEL), body, overwrites=fresh)]
+
+    def is_stored(self, buffer: Buffer, shape: Shape) -> bool:
+        return self.resolve(buffer[whole(shape)]) is buffer[whole(shape)]
 
     def lifted(
         self, parts: list[list[Stage]], results: Sequence[Buffer], per_item: Sequence[Buffer]
     ) -> tuple[list[Expr], list[list[Stage]]]:
+        """The axes along which all the parts fall apart into items, and the parts without those axes."""
         parts = self.aligned(parts)
         axes, stages = lift_batch_axes([stage for part in parts for stage in part], results, per_item)
         return axes, _like(parts, stages)
@@ -234,6 +254,7 @@ def _first_true(conditions: Sequence[Expr], arms: Sequence[Body]) -> Body:
 
 
 def _like(parts: list[list[Stage]], stages: Iterable[Stage]) -> list[list[Stage]]:
+    """The stages, cut into lists as long as the parts."""
     remaining = iter(stages)
     return [[next(remaining) for _ in part] for part in parts]
 
@@ -243,6 +264,7 @@ def _fill(target: Buffer, shape: Shape, value: Expr) -> Stage:
     return Stage(axes, (Store(target[whole(shape)], value),), overwrites=(target,))
 
 
-def _each_trip_apart(body: Stage, loop: g.Loop) -> bool:
+def _each_trip_apart(step: Body, loop: g.Loop) -> bool:
     """A loop that only fills in its own slice of each result, as `lax.map` does, is parallel."""
+    body = Stage({}, step)
     return all(result not in body.accesses or body.digit(result, loop.control) for result in loop.results)

@@ -1,4 +1,4 @@
-"""Allocates each temporary in the innermost body that holds all its uses, and shrinks it to what that needs."""
+"""Allocates each temporary in the innermost body that holds all its uses, and shrinks it to fit."""
 
 from __future__ import annotations
 
@@ -46,6 +46,7 @@ def allocate(program: Program) -> Program:
 
 
 def _place(body: Body, buffers: Sequence[Buffer], digits: _Digits) -> Body:
+    """Adds an `Alloc` for each buffer. `digits` gets the stride and extent of each loop that slices one."""
     if not buffers:
         return body
     users: dict[Buffer, list[int]] = {buffer: [] for buffer in buffers}

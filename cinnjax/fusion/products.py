@@ -13,13 +13,17 @@ from cinnjax.fusion.stage import Stage
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.index import step
-from cinnjax.ir.loops import Fold, For, Kind, nest, rewritten
+from cinnjax.ir.loops import Fold, Kind, nest, rewritten
 from cinnjax.ir.products import Product, is_contiguous, volume
 from cinnjax.ir.rewrite import substitute
 
 # More rows in a block make better use of the other factor. Fewer leave more blocks for the threads.
 _FEWEST_ROWS, _USUAL_ROWS, _MOST_ROWS = 8, 16, 64
 _WANTED_BLOCKS = 8
+
+# Shares of the cache: for an array that counts as staying there, and for the rows of one block.
+_ARRAY_SHARE, _BLOCK_SHARE = 1 / 2, 1 / 8
+_ELEMENT_BYTES = 4
 
 
 def in_blocks(stages: Sequence[Stage], cache_bytes: int) -> list[Stage]:
@@ -36,19 +40,32 @@ def _product(stage: Stage) -> Product | None:
 def _leading(product: Product, written: Collection[Buffer], cache_bytes: int) -> list[Expr]:
     """The kind of axes that the largest array in transit has outermost, from the outside in."""
     arrays = [*product.fold.accumulators, *product.fold.values]
-    passing = [x for x in arrays if x.attr in written or x.attr.bytes > cache_bytes / 2]
+    passing = [x for x in arrays if x.attr in written or x.attr.bytes > _ARRAY_SHARE * cache_bytes]
     largest = max(passing, key=lambda x: min(x.attr.size, volume(x.axes & product.axes)))
     stride = lambda a: step(largest.args[0], a) if a in largest.axes else 0
     kinds = [product.rows, product.columns]
     # Each chunk of the depth has its own copy of the sums.
-    kinds += [product.depth] * (volume(product.rows) * volume(product.columns) * 4 <= cache_bytes / 2)
-    enough = min(_USUAL_ROWS * _WANTED_BLOCKS, max(map(volume, kinds)) * volume(product.batch))
-    kinds = [
-        axes
-        for axes in kinds
-        if volume(axes) * volume(product.batch) >= enough or 8 * volume(axes) > max(map(volume, kinds))
-    ]
-    return sorted(max(kinds, key=lambda axes: max(map(stride, axes))), key=stride, reverse=True)
+    if volume(product.rows) * volume(product.columns) * _ELEMENT_BYTES <= _ARRAY_SHARE * cache_bytes:
+        kinds.append(product.depth)
+    longest = max(map(volume, kinds))
+
+    def is_long(axes: Sequence[Expr]) -> bool:
+        fills_blocks = volume([*axes, *product.batch]) >= _USUAL_ROWS * _WANTED_BLOCKS
+        return fills_blocks or _WANTED_BLOCKS * volume(axes) > longest
+
+    leading = max(filter(is_long, kinds), key=lambda axes: max(map(stride, axes)))
+    return sorted(leading, key=stride, reverse=True)
+
+
+def _wanted_rows(product: Product, leading: Sequence[Expr], cache_bytes: int) -> int:
+    """How many values of the leading axes a block should have."""
+    if leading[0] in product.columns:
+        return _MOST_ROWS
+    most = volume([*leading, *product.batch]) // _WANTED_BLOCKS
+    if leading[0] in product.rows:
+        row_bytes = _ELEMENT_BYTES * max(volume(product.columns), volume(product.depth))
+        most = min(most, int(_BLOCK_SHARE * cache_bytes // row_bytes))
+    return min(_MOST_ROWS, max(_USUAL_ROWS, most))
 
 
 def _cut(stage: Stage, written: Collection[Buffer], cache_bytes: int) -> list[Stage]:
@@ -56,30 +73,27 @@ def _cut(stage: Stage, written: Collection[Buffer], cache_bytes: int) -> list[St
     if not (product := _product(stage)):
         return [stage]
     leading = _leading(product, written, cache_bytes)
-    wanted = min(_MOST_ROWS, max(_USUAL_ROWS, volume([*leading, *product.batch]) // _WANTED_BLOCKS))
-    if leading[0] in product.columns:
-        wanted = _MOST_ROWS
-    elif leading[0] in product.rows:
-        wanted = min(
-            wanted, max(_USUAL_ROWS, cache_bytes // 32 // max(volume(product.columns), volume(product.depth)))
-        )
-    while len(leading) > 1 and leading[-1].extent <= wanted:
-        wanted //= leading.pop().extent
+    size = _wanted_rows(product, leading, cache_bytes)
+    while len(leading) > 1 and leading[-1].extent <= size:  # short inner axes go into a block whole
+        size //= leading.pop().extent
+    if size == 1:
+        return [replace(stage, blocks=(*product.batch, *leading))]
     *outer, rows = leading
-    if rows.extent < 2 * wanted or wanted == 1:
-        return [replace(stage, blocks=(*product.batch, *(leading if wanted == 1 else outer)))]
-    size = next((n for n in range(wanted, min(_FEWEST_ROWS, wanted) - 1, -1) if rows.extent % n == 0), wanted)
-    size = wanted if rows in product.columns else size
+    blocks = (*product.batch, *outer)
+    if rows.extent < 2 * size:
+        return [replace(stage, blocks=blocks)]
+
+    if rows not in product.columns:
+        size = next((n for n in range(size, min(_FEWEST_ROWS, size) - 1, -1) if rows.extent % n == 0), size)
     count, rest = divmod(rows.extent, size)
     if rest == 1:  # an axis with one value would fold away, and leave no product
         count, rest = count - 1, rest + size
     block, within, last = axis(count), axis(size), axis(rest)
-    stage = replace(stage, blocks=(*product.batch, *outer))
-    main = replace(
-        stage.reindexed(rows, block * size + within, [block, within]), blocks=(*product.batch, *outer, block)
-    )
-    tail = stage.reindexed(rows, last + count * size, [last])
-    return [main, replace(tail, setup=()) if rows in product.depth else tail][: 1 + bool(rest)]
+    main = replace(stage.reindexed(rows, block * size + within, [block, within]), blocks=(*blocks, block))
+    if not rest:
+        return [main]
+    tail = replace(stage.reindexed(rows, last + count * size, [last]), blocks=blocks)
+    return [main, replace(tail, setup=()) if rows in product.depth else tail]
 
 
 def closed(stage: Stage) -> Stage:
@@ -89,12 +103,9 @@ def closed(stage: Stage) -> Stage:
     (fold,) = stage.body
     product = Product.of(fold, stage.axes) if isinstance(fold, Fold) else None
     assert product
-    own = {
-        a: axis(a.extent) for a in (*product.rows, *product.depth, *product.columns) if a not in stage.blocks
-    }
-    body = rewritten(stage.body, substitute(own))
-    for inner in reversed(own.values()):
-        body = (For(inner, body, Kind.PRODUCT),)
+    inner = (*product.rows, *product.depth, *product.columns)
+    own = {a: axis(a.extent) for a in inner if a not in stage.blocks}
+    body = nest(own.values(), rewritten(stage.body, substitute(own)), Kind.PRODUCT)
     fresh = {a: axis(a.extent) for a in (*product.rows, *product.columns) if a in own}
     setup = nest(fresh.values(), rewritten(stage.setup, substitute(fresh))) if stage.setup else ()
     kinds = {a: kind for a, kind in stage.axes.items() if a not in own}

@@ -24,20 +24,17 @@ def verdict(graph: Graph, only_if_faster: bool) -> str:
     doubt: dict[Scope | None, float] = {None: 1, graph.scope: 1}
     for node in reversed(graph.nodes):
         if isinstance(node, Loop):
-            doubt[node.inner] = doubt[node.scope] * (
-                1 if node.control.op == "axis" else _OPEN_ENDED / LIKELY_TRIPS
-            )
+            is_counted = node.control.op == "axis"
+            doubt[node.inner] = doubt[node.scope] * (1 if is_counted else _OPEN_ENDED / LIKELY_TRIPS)
         elif isinstance(node, Branch):
             doubt.update(dict.fromkeys(node.arms, doubt[node.scope]))
     work = 0.0
     for node in graph.nodes:
         if not isinstance(node, Loop | Branch):
             items = node.results[0].size if isinstance(node, Compute) else volume(node.axes)
-            work += (
-                doubt[node.scope] * node.scope.trips * items * (1 + sum(map(weight, walk(expressions(node)))))
-            )
+            each = 1 + sum(map(weight, walk(expressions(node))))
+            work += doubt[node.scope] * node.scope.trips * items * each
     if only_if_faster and work < LEAST_WORK:
         raise Declined(f"no gain expected: about {work:,.0f} instructions are too few to pay for a call")
-    return (
-        f"about {float(f'{work:.2g}'):,.0f} instructions on single elements, to be run in vectors and fused"
-    )
+    rounded = float(f"{work:.2g}")
+    return f"about {rounded:,.0f} instructions on single elements, to be run in vectors and fused"

@@ -49,7 +49,7 @@ class Use:
 
 
 def phases(graph: Graph) -> dict[Node, int]:
-    """Nodes of different phases cannot share a kernel: a sum over all rows, or a scatter, lies between them."""
+    """Nodes of different phases share no kernel: a sum over all rows, or a scatter, lies between them."""
     found: dict[Node, int] = {}
     ready: dict[Buffer, int] = {}
     for node in graph.nodes:
@@ -63,6 +63,7 @@ def phases(graph: Graph) -> dict[Node, int]:
 
 
 def _leads(node: Reduce, axis: Expr) -> bool:
+    """Whether the axis is the outermost of the largest array that the node reads."""
     largest = max(loads(node.values), key=lambda load: load.attr.size, default=None)
     return largest is not None and step(largest.args[0], axis) * axis.extent >= largest.attr.size
 
@@ -92,9 +93,8 @@ def is_cheaper(
 ) -> bool:
     """The `uses` are at so many different `offsets`, in so many `stages`."""
     (result,), cost = node.results, price.whole
-    if (
-        not price.own
-    ):  # a view passes the question on, unless a chain of them doubles the demands at every link
+    if not price.own:
+        # A view passes the question on, unless a chain of them doubles the demands at every link.
         return not node.pieced or offsets <= _MOST_COPIED // 4
     if (len(uses) - 1) * cost > _MOST_COPIED:
         return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import compress
 
 from cinnjax.fusion.sparse import add_in_place
 from cinnjax.ir.buffers import Buffer, loads
@@ -32,15 +33,18 @@ from cinnjax.ir.rewrite import call, rewriter, substitute
 def simplify(graph: Graph) -> Graph:
     graph = prune(add_in_place(graph, producers(graph.nodes)))
     counts, makers = uses(graph), producers(graph.nodes)
-    nodes = [
-        _without_fills(node, makers, counts)
-        if isinstance(node, Loop)
-        else _as_map(node)
-        if isinstance(node, Update)
-        else _contracted(node, makers, counts)
-        for node in graph.nodes
-    ]
-    return prune(replace(graph, nodes=tuple(nodes)))
+
+    def simpler(node: Node) -> Node:
+        match node:
+            case Loop():
+                return _without_fills(node, makers, counts)
+            case Update():
+                return _as_map(node)
+            case Compute() | Reduce() if node.results[0].dtype.is_float:
+                return _contracted(node, makers, counts)
+        return node
+
+    return prune(replace(graph, nodes=tuple(map(simpler, graph.nodes))))
 
 
 def uses(graph: Graph) -> Counter[Buffer]:
@@ -58,6 +62,11 @@ def producers(nodes: Iterable[Node]) -> dict[Buffer, Node]:
 
 def prune(graph: Graph) -> Graph:
     """Drops what no output needs, down to single carries of a loop and results of a branch."""
+    live = _live(graph)
+    return replace(graph, nodes=tuple(_trimmed(node, live) for node in graph.nodes if node in live))
+
+
+def _live(graph: Graph) -> set[Buffer | Node]:
     makers = producers(graph.nodes)
     carries = {c.state: c for node in graph.nodes if isinstance(node, Loop) for c in node.carries}
     live: set[Buffer | Node] = set()
@@ -78,20 +87,20 @@ def prune(graph: Graph) -> Graph:
         if node is not None and node not in live:
             live.add(node)
             wanted += [load.attr for load in loads(expressions(node))]
+    return live
 
-    def trimmed(node: Node) -> Node:
-        if isinstance(node, Loop):
-            kept = [n for n, carry in enumerate(node.carries) if carry.state in live]
-            results = tuple(node.results[n] for n in kept)
-            return replace(node, results=results, carries=tuple(node.carries[n] for n in kept))
-        if isinstance(node, Branch):
-            kept = [n for n, result in enumerate(node.results) if result in live]
-            results, shapes = tuple(node.results[n] for n in kept), tuple(node.shapes[n] for n in kept)
-            yields = tuple(tuple(arm[n] for n in kept) for arm in node.yields)
-            return replace(node, results=results, shapes=shapes, yields=yields)
-        return node
 
-    return replace(graph, nodes=tuple(trimmed(node) for node in graph.nodes if node in live))
+def _trimmed(node: Node, live: set[Buffer | Node]) -> Node:
+    if isinstance(node, Loop):
+        kept = [carry.state in live for carry in node.carries]
+        results, carries = tuple(compress(node.results, kept)), tuple(compress(node.carries, kept))
+        return replace(node, results=results, carries=carries)
+    if isinstance(node, Branch):
+        kept = [result in live for result in node.results]
+        results, shapes = tuple(compress(node.results, kept)), tuple(compress(node.shapes, kept))
+        yields = tuple(tuple(compress(arm, kept)) for arm in node.yields)
+        return replace(node, results=results, shapes=shapes, yields=yields)
+    return node
 
 
 def _without_fills(loop: Loop, makers: dict[Buffer, Node], uses: Counter[Buffer]) -> Loop:
@@ -101,44 +110,40 @@ def _without_fills(loop: Loop, makers: dict[Buffer, Node], uses: Counter[Buffer]
         write = makers.get(carry.next)
         if not isinstance(write, Update) or write.base is not carry.state or loop.control.op != "axis":
             return False
-        axes, covered = (loop.control, *write.axes), 1
-        for axis in axes:
-            covered *= axis.extent if digit(write.offset, axis) else 0
-        alone = uses[carry.state] == uses[carry.next] == 1 and carry.state not in [
-            x.attr for x in loads([write.value])
-        ]
-        return alone and covered == carry.state.size and write.guard is TRUE and write.combiner is None
+        axes = (loop.control, *write.axes)
+        covers = volume(axes) == carry.state.size and all(digit(write.offset, axis) for axis in axes)
+        is_alone = uses[carry.state] == uses[carry.next] == 1
+        return covers and is_alone and write.guard is TRUE and write.combiner is None
 
     return replace(loop, carries=tuple(replace(c, first=None) if is_stack(c) else c for c in loop.carries))
 
 
 def _as_map(node: Update) -> Node:
-    """An update of most of an array, at a fixed place, is a choice for each element. That fuses like any map."""
+    """An update of most of an array, at a fixed place, is a choice for each element, and so a map."""
     (result,), (weights, start) = node.results, terms(node.offset)
     if not node.base or node.guard is not TRUE or node.clashing or 2 * volume(node.axes) <= result.size:
         return node
     at, inside, places = position(result.size), TRUE, {}
     free = {weights.get(a): a for a in node.axes}
     for index, stride, extent in zip(unravel(at, node.shape), strides(node.shape), node.shape, strict=True):
-        moving, low = free.pop(stride, ZERO) if extent > 1 else ZERO, start // stride % extent
+        moving = free.pop(stride, ZERO) if extent > 1 else ZERO  # the axis that runs along this dimension
+        low = start // stride % extent
         if low + moving.extent > extent:
             return node
         inside &= within(index, low, low + moving.high)
         places[moving] = clamp(index - low, 0, moving.high)
-    if free or len(weights) != len(node.axes):
+    if free or len(weights) != len(node.axes):  # it is no box, or its place is not fixed
         return node
     new = substitute({a: places[a] for a in node.axes})(node.value)
     (new,) = call(node.combiner.step, (node.base[at], new)) if node.combiner else (new,)
     return Compute((result,), node.scope, node.shape, select(inside, new, node.base[at]), pieced=True)
 
 
-def _contracted(node: Node, makers: dict[Buffer, Node], uses: Counter[Buffer]) -> Node:
+def _contracted(node: Compute | Reduce, makers: dict[Buffer, Node], uses: Counter[Buffer]) -> Node:
     """Folds a product into the sum that is its only use.
 
     This is settled here, once, so that a value has the same bits in every stage that computes it.
     """
-    if not isinstance(node, Compute | Reduce) or not node.results[0].dtype.is_float:
-        return node
     parts = list(walk(expressions(node)))
     references = Counter(arg for part in parts for arg in part.args)
     reads = Counter(part.attr for part in parts if part.op == "load")
@@ -147,11 +152,8 @@ def _contracted(node: Node, makers: dict[Buffer, Node], uses: Counter[Buffer]) -
         maker = makers.get(term.attr) if term.op == "load" else None
         if not isinstance(maker, Compute) or maker.body.op != "mul" or maker.scope is not node.scope:
             return ()
-        if (
-            uses[term.attr] > 1
-            or references[term] > 1
-            or reads[term.attr] * node.results[0].size > term.attr.size
-        ):
+        is_broadcast = reads[term.attr] * node.results[0].size > term.attr.size
+        if uses[term.attr] > 1 or references[term] > 1 or is_broadcast:
             return ()
         at = substitute({position(term.attr.size): term.args[0]} if term.attr.size > 1 else {})
         return tuple(map(at, maker.body.args))
@@ -170,8 +172,5 @@ def _contracted(node: Node, makers: dict[Buffer, Node], uses: Counter[Buffer]) -
             return fma(pair[0], pair[1], right if part.op == "add" else -right)
         return None
 
-    return (
-        replace(node, body=rewriter(fused)(node.body))
-        if any(part.op in ("add", "sub") for part in parts)
-        else node
-    )
+    has_sums = any(part.op in ("add", "sub") for part in parts)
+    return replace(node, body=rewriter(fused)(node.body)) if has_sums else node

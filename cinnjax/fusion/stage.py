@@ -11,7 +11,7 @@ from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.folding import TRUE
 from cinnjax.ir.index import common_digit
-from cinnjax.ir.loops import Body, For, If, Kind, Stmt, rewritten, statements
+from cinnjax.ir.loops import Body, For, If, Kind, Stmt, loops, rewritten
 from cinnjax.ir.rewrite import Rewrite, substitute
 
 
@@ -48,7 +48,7 @@ class Stage:
 
     @cached_property
     def inner_axes(self) -> list[Expr]:
-        return [stmt.axis for stmt in statements(self.body) if isinstance(stmt, For)]
+        return [loop.axis for loop in loops(self.body)]
 
     @cached_property
     def work(self) -> int:
@@ -64,19 +64,21 @@ class Stage:
 
     def reindexed(self, old: Expr, value: Expr, new: Sequence[Expr] = ()) -> Stage:
         """With `value` for the axis `old`, whose place the axes `new` take."""
-        axes = {
-            axis: kind for found, kind in self.axes.items() for axis in (new if found is old else [found])
-        }
-        blocks = self.blocks and tuple(a for found in self.blocks for a in (new if found is old else [found]))
+
+        def places(axis: Expr) -> Sequence[Expr]:
+            return new if axis is old else [axis]
+
+        axes = {part: kind for axis, kind in self.axes.items() for part in places(axis)}
+        blocks = self.blocks and tuple(part for axis in self.blocks for part in places(axis))
         return replace(self.rewritten(substitute({old: value})), axes=axes, blocks=blocks)
 
 
 def steps(body: Sequence[Stmt]) -> int:
+    """Roughly how many statements a body runs."""
     total = 0
     for stmt in body:
-        total += (
-            sum(map(steps, stmt.bodies)) * (stmt.trips if isinstance(stmt, For) else 1) if stmt.bodies else 1
-        )
+        trips = stmt.trips if isinstance(stmt, For) else 1
+        total += trips * sum(map(steps, stmt.bodies)) if stmt.bodies else 1
     return total
 
 

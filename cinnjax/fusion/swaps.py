@@ -1,4 +1,4 @@
-"""A carry that cannot be updated in place, such as a stencil's grid, takes turns in two halves of one buffer."""
+"""A carry that cannot change in place, such as a stencil's grid, takes turns in two halves of one buffer."""
 
 from __future__ import annotations
 
@@ -30,13 +30,14 @@ def final_copies(
 
 
 def alternate(parts: Sequence[Body], trip: Expr, pairs: Sequence[tuple[Buffer, Buffer]]) -> list[Body]:
-    """`parts` run before the loop, on each `trip`, and afterwards. A pair is a carry's next value and the carry."""
+    """`parts` run before the loop, on each `trip`, and after it. Pairs are (next value, carry)."""
+    if not pairs:
+        return list(parts)
     both = {state: Buffer(state.dtype, 2 * state.size, state.name) for _, state in pairs}
 
     def at(body: Body, time: Expr) -> Body:
-        halves = {state: (state, time % 2) for state in both} | {
-            new: (state, (time + 1) % 2) for new, state in pairs
-        }
+        halves = {state: (state, time % 2) for state in both}
+        halves |= {new: (state, (time + 1) % 2) for new, state in pairs}
 
         def move(load: Expr) -> Expr:
             if load.attr not in halves:
@@ -46,7 +47,5 @@ def alternate(parts: Sequence[Body], trip: Expr, pairs: Sequence[tuple[Buffer, B
 
         return rewritten(body, rewriter(finish=move))
 
-    return [
-        at(body, time) if pairs else body
-        for body, time in zip(parts, (const(0), trip, const(trip.extent)), strict=True)
-    ]
+    times = const(0), trip, const(trip.extent)
+    return [at(body, time) for body, time in zip(parts, times, strict=True)]

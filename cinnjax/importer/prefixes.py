@@ -1,7 +1,8 @@
-"""Cumulative operations. A long one is cut into blocks, so that it has independent work and does not drift."""
+"""Cumulative operations. A long one is cut into blocks, which can run at once and do not drift."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,7 +13,7 @@ from cinnjax.ir.graph import Prefix, coordinates, only_axes
 from cinnjax.ir.index import clamp, ravel
 from cinnjax.ir.rewrite import call
 
-# Blocks cost a second pass. They are used from the first length if there are few rows, and always from the second.
+# Blocks cost a second pass. They are used from the first length with few rows, and from the second always.
 _LONG, _VERY_LONG = 2048, 8192
 _FEW_ROWS = 8
 _BLOCK = 256
@@ -46,14 +47,14 @@ def _in_blocks(
     ends = [b.view(x, (before, count, after), lambda at: [*at[:2], const(_BLOCK - 1), at[2]]) for x in local]
     totals = prefix(b, ends, 1, inits, combiner)
 
-    def joined(at: Indices) -> tuple[Expr, ...]:
+    def joined(n: int, at: Indices) -> Expr:
         previous = at[0], clamp(at[1] - 1, 0, count - 1), at[3]
         carried = [select(at[1] < 1, init, x[previous]) for x, init in zip(totals, inits, strict=True)]
-        return call(combiner.step, (*carried, *[x[at] for x in local]))
+        return call(combiner.step, (*carried, *[x[at] for x in local]))[n]
 
     results = []
     for n, x in enumerate(local):
-        whole = b.compute(x.shape, lambda at, n=n: joined(at)[n])  # type: ignore[misc]
+        whole = b.compute(x.shape, functools.partial(joined, n))
         padded = whole.reshape((before, count * _BLOCK, after))
         results.append(b.view(padded, (before, length, after), lambda at: at).reshape(shape))
     return results

@@ -5,6 +5,7 @@ That is quadratic work, but has no branch and runs in full vectors.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from cinnjax.importer.builder import Builder, Indices, Tensor, imports
@@ -21,6 +22,9 @@ from cinnjax.ir.rewrite import rewriter
 
 # The few greatest of many elements are found one at a time, which is linear work.
 _MOST_PASSES = 16
+
+# A key of up to 32 bits and a position make one 64-bit integer.
+_POSITION_BITS = 31
 
 _Before = Callable[[Sequence[Expr], Sequence[Expr]], Expr]
 
@@ -45,27 +49,24 @@ def _arrange(b: Builder, arrays: Sequence[Tensor], d: int, before: _Before, shap
 
 
 def _keyed(b: Builder, comparator: Function, arrays: Sequence[Tensor]) -> _Before:
-    """What the comparator computes from one side alone becomes an array, so it is not computed for each pair."""
+    """What the comparator computes from one side alone becomes an array, and is not done for each pair.
+
+    Its parameters are each array's element of the first side and of the second, by turns.
+    """
     sides: dict[Expr, set[int]] = {}
     for node in walk(comparator.results):
-        sides[node] = (
-            {node.attr % 2} if node.op == "param" else set().union(*[sides[arg] for arg in node.args])
-        )
-    keys = {}
-    for part in [arg for node, used in sides.items() if len(used) == 2 for arg in node.args] + [
-        *comparator.results
-    ]:
-        if len(sides[part]) == 1:
+        sides[node] = {node.attr % 2} if node.op == "param" else {s for arg in node.args for s in sides[arg]}
+    compared = [arg for node, used in sides.items() if len(used) == 2 for arg in node.args]
 
-            def key(*elements: Expr, part: Expr = part) -> Expr:
-                return rewriter(done={p: elements[p.attr // 2] for p in comparator.params})(part)
+    def key(part: Expr, *elements: Expr) -> Expr:
+        return rewriter(done={param: elements[param.attr // 2] for param in comparator.params})(part)
 
-            keys[part] = b.map(key, *arrays)
+    one_sided = [part for part in (*compared, *comparator.results) if len(sides[part]) == 1]
+    keys = {part: b.map(functools.partial(key, part), *arrays) for part in one_sided}
 
     def before(*both: Sequence[Expr]) -> Expr:
-        return rewriter(done={part: x[both[min(sides[part])]] for part, x in keys.items()})(
-            comparator.results[0]
-        )
+        elements = {part: x[both[min(sides[part])]] for part, x in keys.items()}
+        return rewriter(done=elements)(comparator.results[0])
 
     return before
 
@@ -79,21 +80,19 @@ def _sort(b: Builder, op: Op, *arrays: Tensor) -> list[Tensor]:
 def _in_passes(b: Builder, x: Tensor, keys: Tensor, shape: Shape) -> list[Tensor]:
     """Each pass finds the greatest pair of key and position that is less than the last one."""
     last, (least, most) = x.shape[-1] - 1, I64.limits
-    key = lambda at: convert(keys[at], I64) << 31
-    pairs = b.compute(x.shape, lambda at: key(at) | convert(last - at[-1], I64))
-    best, found = b.full(shape[:-1], most, I64), None
+    pairs = b.compute(
+        x.shape, lambda at: convert(keys[at], I64) << _POSITION_BITS | convert(last - at[-1], I64)
+    )
+
+    def candidate(limit: Tensor, at: Indices, taps: Indices) -> list[Expr]:
+        return [select(pairs[at + taps] < limit[at], pairs[at + taps], least)]
+
+    rows, greatest = shape[:-1], combiners.simple("max", I64)
+    best, found = b.full(rows, most, I64), None
     for n in range(shape[-1]):
-
-        def candidate(at: Indices, taps: Indices, limit: Tensor = best) -> list[Expr]:
-            return [select(pairs[at + taps] < limit[at], pairs[at + taps], least)]
-
-        (best,) = reduce(
-            b, shape[:-1], [last + 1], candidate, [const(least, I64)], combiners.simple("max", I64)
-        )
-        position = b.map(lambda pair: last - convert(pair & (1 << 31) - 1, I32), best)
-        found = place(
-            b, found, shape, position.reshape((*shape[:-1], 1)), [const(0)] * (len(shape) - 1) + [const(n)]
-        )
+        (best,) = reduce(b, rows, [last + 1], functools.partial(candidate, best), greatest.identity, greatest)
+        position = b.map(lambda pair: last - convert(pair & ((1 << _POSITION_BITS) - 1), I32), best)
+        found = place(b, found, shape, position.reshape((*rows, 1)), [*[const(0)] * len(rows), const(n)])
     assert found
     return [b.view(x, shape, lambda at: [*at[:-1], clamp(from_integer(found[at]), 0, last)]), found]
 

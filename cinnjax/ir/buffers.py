@@ -18,7 +18,7 @@ class Buffer:
 
     dtype: DType
     size: int
-    name: str = "t"
+    name: str = "tmp"
     data: np.ndarray[Any, Any] | None = None
 
     @property

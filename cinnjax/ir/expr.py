@@ -4,12 +4,11 @@ Expressions are interned, so equal ones are the same object and a DAG is never w
 
     leaves      const, axis (a loop variable), param (a `Function`'s argument)
     arithmetic  add sub mul div rem neg abs min max
-    floats      fma sqrt floor ceil trunc round_even copysign, product (a `mul` that a sum may contract)
+    floats      fma sqrt floor ceil trunc round_even copysign
     bits        and or xor not shl shr (logical) sar (arithmetic) popcount clz
     others      eq ne lt le, select, convert, bitcast, rare, and the names in `ELEMENTARY`
     indices     linear floordiv mod clamp (see `index.py`)
     memory      load
-    lanes       lane_xor first_lane (see `loops.py`)
 
 Each means what it does in StableHLO under XLA: integers wrap, division by zero and over-wide shifts
 are defined, casts to integers saturate, and `min` and `max` pass NaN on.
@@ -234,7 +233,7 @@ class Function:
 
 
 def rare(condition: Expr, usual: Expr, cold: Function, *args: Expr) -> Expr:
-    """`cold(*args)` where `condition` holds and `usual` elsewhere. The call is skipped if no lane needs it."""
+    """`cold(*args)` where `condition` holds and `usual` elsewhere. It is called only if a lane needs it."""
     return build("rare", usual.dtype, (condition, usual, *args), cold)
 
 

@@ -20,12 +20,11 @@ from cinnjax.ir.index import clamp
 TRUE, FALSE = const(True, BOOL), const(False, BOOL)
 
 _Args = tuple[Expr, ...]
-_COMMON: dict[str, Callable[..., Any]] = {
-    name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le")
-}
-_INTEGER = _COMMON | {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
-_INTEGER |= {"min": min, "max": max}
-_FLOAT = _COMMON | {"div": operator.truediv, "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil}
+_Folds = dict[str, Callable[..., Any]]
+_COMMON: _Folds = {name: getattr(operator, name) for name in "add sub mul neg abs eq ne lt le".split()}
+_BITWISE: _Folds = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
+_INTEGER: _Folds = {**_COMMON, **_BITWISE, "min": min, "max": max}
+_FLOAT: _Folds = {**_COMMON, "div": operator.truediv, "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil}
 
 
 def _is_plain(x: Expr) -> bool:

@@ -119,7 +119,7 @@ class Carry:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Loop:
-    """Runs `inner` once for each value of the axis `control`, or for as long as the boolean `control` holds."""
+    """Runs `inner` once for each value of the axis `control`, or while the boolean `control` holds."""
 
     results: tuple[Buffer, ...]
     scope: Scope
@@ -145,7 +145,7 @@ Node = Compute | Reduce | Prefix | Update | Loop | Branch
 
 @dataclass(frozen=True, slots=True)
 class Graph:
-    """`nodes` are in an order in which each follows its operands, and a loop or branch follows its insides."""
+    """Each of the `nodes` follows its operands, and a loop or branch follows its insides."""
 
     scope: Scope
     inputs: tuple[Buffer, ...]

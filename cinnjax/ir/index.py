@@ -133,9 +133,9 @@ def _floordiv(op: str, dtype: DType, args: tuple[Expr, ...], divisor: int) -> Ex
     if rest.high < divisor:
         return whole
     if rest.op == "floordiv":
-        return whole + rest.args[0] // (rest.attr * divisor)
+        return whole + rest.args[0] // (int(rest.attr) * divisor)
     if rest.op == "mod" and rest.attr % divisor == 0:
-        return whole + rest.args[0] // divisor % (rest.attr // divisor)
+        return whole + rest.args[0] // divisor % (int(rest.attr) // divisor)
     if found := _common_factor(rest, divisor):
         return whole + found[1] // (divisor // found[0])
     return whole + intern(op, INDEX, (rest,), divisor, 0, rest.high // divisor)

@@ -19,7 +19,7 @@ from cinnjax.ir.rewrite import Rewrite
 
 
 class Kind(enum.IntEnum):
-    """The first four go from most freedom to least, so a shared loop takes the greatest of its statements'."""
+    """The first four go from most freedom to least, so a shared loop takes the greatest of its parts'."""
 
     PARALLEL = 0
     REDUCTION = 1  # iterations meet only in folds that can be merged
@@ -109,7 +109,7 @@ class Store(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Fold(Stmt):
-    """One step of a combiner. If the lanes of a loop share the accumulators, each lane's item is folded in."""
+    """One step of a combiner. If lanes share the accumulators, each lane's item is folded in."""
 
     accumulators: tuple[Expr, ...]
     values: tuple[Expr, ...]
@@ -166,6 +166,11 @@ class For(Stmt):
     def trips(self) -> int:
         """The most iterations that one run of the loop makes."""
         return min(self.axis.extent, (self.span[1] - self.span[0]).high) if self.span else self.axis.extent
+
+    @property
+    def vectors(self) -> int:
+        """How many vectors a lanes loop takes."""
+        return -(-self.axis.extent // self.width)
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -230,6 +235,11 @@ def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
             yield from statements(inner)
 
 
+def loops(body: Iterable[Stmt]) -> Iterator[For]:
+    """Every `For` at any depth, each before those inside it."""
+    return (stmt for stmt in statements(body) if isinstance(stmt, For))
+
+
 def rewritten(body: Iterable[Stmt], expr: Rewrite) -> Body:
     """The statements with every expression rewritten, and branches that are then decided taken."""
     result: list[Stmt] = []
@@ -255,10 +265,10 @@ def bottom_up(body: Body, change: Callable[[Stmt], Iterable[Stmt]]) -> Body:
     return tuple(new for stmt in body for new in change(with_bodies(stmt, lambda b: bottom_up(b, change))))
 
 
-def nest(axes: Iterable[Expr], body: Body) -> Body:
-    """Parallel loops around `body`, the first axis outermost."""
+def nest(axes: Iterable[Expr], body: Body, kind: Kind = Kind.PARALLEL) -> Body:
+    """Loops of one kind around `body`, the first axis outermost."""
     for axis in reversed(list(axes)):
-        body = (For(axis, body),)
+        body = (For(axis, body, kind),)
     return body
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
+from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import BOOL
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.loops import Alloc, Check, Fold, For, If, Stmt, Store, While
@@ -16,19 +17,31 @@ _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _LONGEST = 60
 
 
-def show(body: Iterable[Stmt]) -> str:
-    return "\n".join(_Printer().lines(body, ""))
+def show(body: Iterable[Stmt], names: Mapping[Buffer, str] | None = None) -> str:
+    """With the same `names`, several listings agree on what they call each buffer."""
+    return "\n".join(Printer(names).lines(body, ""))
 
 
-class _Printer:
-    def __init__(self) -> None:
-        self.names: dict[object, str] = {}
+def buffer_names(body: Iterable[Stmt]) -> dict[Buffer, str]:
+    printer = Printer()
+    return {buffer: printer.name(buffer, buffer.name) for stmt in body for buffer in stmt.accesses}
+
+
+class Printer:
+    """A back end with statements of its own overrides `header`."""
+
+    def __init__(self, names: Mapping[Buffer, str] | None = None) -> None:
+        self.names: dict[object, str] = dict((names or {}).items())
+        self.taken = set(self.names.values())
         self.counts: Counter[str] = Counter()
 
     def name(self, thing: object, stem: str) -> str:
-        if thing not in self.names:
-            self.names[thing] = stem if stem[-1].isdigit() else f"{stem}{self.counts[stem]}"
+        """The stem with a new number, unless it has one already."""
+        while thing not in self.names:
+            name = stem if stem[-1].isdigit() else f"{stem}{self.counts[stem]}"
             self.counts[stem] += 1
+            if name is stem or name not in self.taken:
+                self.names[thing] = name
         return self.names[thing]
 
     def lines(self, body: Iterable[Stmt], indent: str) -> Iterator[str]:
@@ -41,7 +54,8 @@ class _Printer:
                 if shared or (len(text) > _LONGEST and uses[node]):
                     texts[node] = self.name(object(), "v")
                     yield f"{indent}{texts[node]} = {_bare(text)}"
-            yield indent + self.header(stmt, [_bare(texts[operand]) for operand in stmt.operands])
+            operands = [texts[operand] for operand in stmt.operands]
+            yield indent + self.header(stmt, operands if _has_factors(stmt) else [*map(_bare, operands)])
             for position, inner in enumerate(stmt.bodies):
                 if position and inner:
                     yield f"{indent}else:"
@@ -55,11 +69,12 @@ class _Printer:
                 return f"{self.name(target.attr, target.attr.name)}[{operands[0]}] = {operands[1]}"
             case Fold(accumulators, _, combiner):
                 count = len(accumulators)
-                values = (" * " if combiner.name == "add" else ", ").join(operands[count:])
-                return f"{', '.join(operands[:count])} {combiner.name}= {values}"
+                values = (" * " if _has_factors(stmt) else ", ").join(operands[count:])
+                return f"{', '.join(operands[:count])} {_INFIX.get(combiner.name, combiner.name)}= {values}"
             case For(axis, _, kind, _, width):
                 note = kind.name.lower() + (f", {width} to a vector" if width > 1 else "")
-                return f"for {self.name(axis, axis.attr)} in range({', '.join(operands) or axis.extent}):  # {note}"
+                span = ", ".join(operands) or axis.extent
+                return f"for {self.name(axis, axis.attr)} in range({span}):  # {note}"
             case If():
                 return f"if {operands[0]}:"
             case Check():
@@ -76,11 +91,7 @@ class _Printer:
             case "load":
                 return f"{self.name(node.attr, node.attr.name)}[{_bare(args[0])}]"
             case "linear":
-                weighted = sorted(zip(node.attr[0], args, strict=True), key=lambda pair: -abs(pair[0]))
-                parts = [arg if weight == 1 else f"{weight}*{arg}" for weight, arg in weighted]
-                return f"({' + '.join(parts + [str(node.attr[1])] * bool(node.attr[1]))})".replace(
-                    "+ -", "- "
-                )
+                return f"({_sum(args, *node.attr)})"
             case "floordiv" | "mod":
                 return f"({args[0]} {'%' if node.op == 'mod' else '//'} {node.attr})"
             case "clamp":
@@ -92,6 +103,23 @@ class _Printer:
         return f"{node.op}({', '.join(map(_bare, args))})"
 
 
+def _has_factors(stmt: Stmt) -> bool:
+    return isinstance(stmt, Fold) and stmt.combiner.name == "add" and len(stmt.values) == 2
+
+
+def _sum(atoms: list[str], weights: Iterable[int], constant: int) -> str:
+    """The greatest weight comes first, but a positive term opens the sum if there is one."""
+    weighted = sorted(zip(weights, atoms, strict=True), key=lambda pair: -abs(pair[0]))
+    parts = [(w < 0, atom if abs(w) == 1 else f"{abs(w)}*{atom}") for w, atom in weighted]
+    parts += [(constant < 0, str(abs(constant)))] if constant else []
+    opening = next((n for n, (is_negative, _) in enumerate(parts) if not is_negative), 0)
+    is_negative, first = parts.pop(opening)
+    return "-" * is_negative + first + "".join(f" {'-' if minus else '+'} {text}" for minus, text in parts)
+
+
 def _bare(text: str) -> str:
     """Only a whole sum or infix operation starts with a bracket."""
     return text[1:-1] if text.startswith("(") else text
+
+
+_Printer = Printer

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr, walk
 from cinnjax.ir.index import linear, terms
-from cinnjax.ir.loops import Alloc, Body, Check, If, Stmt, While
+from cinnjax.ir.loops import Alloc, Body, Check, If, Stmt
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,20 +37,24 @@ class Uniformity:
                 pending += self._affects[buffer]
 
     def _visit(self, body: Body, controls: list[Stmt]) -> None:
+        """`controls` decide whether `body` runs. A buffer depends on those that come after its `Alloc`."""
         for stmt in body:
             if isinstance(stmt, Alloc):
                 self.private[stmt.buffer] = len(controls)
             for target in stmt.targets:
                 if target.attr in self.private:
                     for cause in (stmt, *controls[self.private[target.attr] :]):
-                        for node in cause.nodes:
-                            if node.op == "load" or node is self.lane:
-                                self._affects[node.attr if node.op == "load" else node].append(target.attr)
+                        self._note(cause, target.attr)
             for inner in stmt.bodies:
-                checks: list[Stmt] = (
-                    [s for s in inner if isinstance(s, Check)] if isinstance(stmt, While) else []
-                )
-                self._visit(inner, controls + ([stmt] if isinstance(stmt, If) else checks))
+                checks = [check for check in inner if isinstance(check, Check)]
+                self._visit(inner, [*controls, stmt] if isinstance(stmt, If) else [*controls, *checks])
+
+    def _note(self, cause: Stmt, buffer: Buffer) -> None:
+        for node in cause.nodes:
+            if node.op == "load":
+                self._affects[node.attr].append(buffer)
+            elif node is self.lane:
+                self._affects[node].append(buffer)
 
     def varies(self, expr: Expr) -> bool:
         if self.lane in expr.axes:
@@ -59,7 +63,7 @@ class Uniformity:
         if expr.serial not in known:
             for node in walk([expr], lambda node: node.serial in known):
                 own = node.op == "load" and node.attr in self.varying
-                known[node.serial] = own or any([known[arg.serial] for arg in node.args])
+                known[node.serial] = own or any(known[arg.serial] for arg in node.args)
         return known[expr.serial]
 
     def address(self, offset: Expr) -> Address:

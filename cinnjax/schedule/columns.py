@@ -1,4 +1,4 @@
-"""Transposes an array of short rows once, before a serial loop whose lanes would otherwise do it every trip."""
+"""Transposes an array of short rows once, before a serial loop whose lanes would do so on every trip."""
 
 from __future__ import annotations
 
@@ -26,13 +26,9 @@ def by_columns(stmt: Stmt, planner: Planner) -> Body:
     def turned(load: Expr, lane: Expr) -> Expr:
         stride = terms(load.args[0])[0].get(lane, 0)
         column = load.args[0] - lane * stride
-        if (
-            not 1 < stride <= _MOST_COLUMNS
-            or stride * lane.extent != load.attr.size
-            or load.attr in stmt.writes
-        ):
-            return load
-        if column.low < 0 or column.high >= stride or lane in column.axes:
+        has_short_rows = 1 < stride <= _MOST_COLUMNS and stride * lane.extent == load.attr.size
+        stays_in_row = column.low >= 0 and column.high < stride and lane not in column.axes
+        if not has_short_rows or not stays_in_row or load.attr in stmt.writes:
             return load
         pitch = -(-lane.extent // _ALIGNMENT) * _ALIGNMENT
         copy = copies.setdefault((load.attr, stride), Buffer(load.dtype, stride * pitch, "columns"))

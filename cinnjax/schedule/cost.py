@@ -1,4 +1,4 @@
-"""Estimates the instructions that a loop runs, with and without the lanes, and so says who should get them."""
+"""Estimates the instructions that each loop runs with and without the lanes, to say which should get them."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.costs import LIKELY_TRIPS, TABLE_VECTORS, weight
-from cinnjax.ir.dtypes import BOOL, INDEX
+from cinnjax.ir.dtypes import BOOL, F32, INDEX
 from cinnjax.ir.expr import Expr, walk
-from cinnjax.ir.loops import Body, Fold, For, Kind, Stmt, While, allocated, statements
+from cinnjax.ir.loops import Body, Fold, For, Kind, Stmt, While, allocated, loops, statements
 from cinnjax.ir.products import volume
 from cinnjax.ir.uniformity import Uniformity
-from cinnjax.schedule.privatise import shared_folds
-from cinnjax.schedule.transpose import SHUFFLED_STRIDE, runs
+from cinnjax.schedule.privatise import Shared, shared_folds
+from cinnjax.schedule.transpose import SHUFFLED_STRIDE, Run, runs
 
 # In instructions for each lane: a gather, a scatter, and a fold that must take the lanes one by one.
 _GATHER, _SCATTER, _ONE_BY_ONE = 1.5, 2.5, 5
@@ -28,6 +28,15 @@ _PRODUCT_STEP = 1.5
 
 # Private buffers beyond this many bytes in all no longer fit the cache, which makes every access dearer.
 _MOST_PRIVATE = 1 << 19
+
+# A loop of so few trips is likely to be written out, and so has no upkeep.
+_FEW_TRIPS = 4
+
+# In instructions: a look-up in a table that is held in registers, and the upkeep of a body in the code.
+_LOOK_UP, _UPKEEP = 3, 3
+
+# Where the size of the code differs from its time: slow single instructions, and sums that go into addresses.
+_SIZES = {"div": 1, "sqrt": 1, "linear": 0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +54,7 @@ class Planner:
 
     def plan(self, loop: For) -> Plan:
         if loop.kind is Kind.PRODUCT:
-            axes = [stmt.axis for stmt in statements([loop]) if isinstance(stmt, For)]
+            axes = [inner.axis for inner in loops([loop])]
             return Plan(_PRODUCT_STEP * volume(axes) * _element_bits([loop]) / self.vector_bits, 1)
         if loop not in self._plans:
             plan = Plan(_Count(self, None).loop(loop), 1)
@@ -64,23 +73,36 @@ class Planner:
         tiled = runs(loop.body, lanes)
         plain = {run.buffer for run in tiled} | {total.attr for s in shared for total in s.fold.accumulators}
         each, once = _Count(self, lanes, width, plain).body(loop.body, loop)
-        each += _TRANSPOSE * sum(max(run.length, width / 2 * (run.length > SHUFFLED_STRIDE)) for run in tiled)
-        for found in shared:
-            once += found.size * (
-                2 + math.log2(width) * (2 * len(found.fold.accumulators) + _step(found.fold))
-            )
-        private = sum(buffer.bytes for buffer in lanes.varying) + 4 * sum(found.size for found in shared)
-        crowding = 1 + min(2, private * width / _MOST_PRIVATE) * (private * width > _MOST_PRIVATE / 16)
+        each += _TRANSPOSE * sum(_transposed_vectors(run, width) for run in tiled)
+        once += sum(found.size * _across_lanes(found.fold, width) for found in shared)
+        crowding = _crowding(width * private_bytes(lanes, shared))
         return Plan(math.ceil(loop.trips / width) * (each + 1) * crowding + once + _ENTRY, width)
+
+
+def _transposed_vectors(run: Run, width: int) -> float:
+    """A run that takes a whole square of shuffles costs at least half of one."""
+    return max(run.length, width / 2) if run.length > SHUFFLED_STRIDE else run.length
+
+
+def _across_lanes(fold: Fold, width: int) -> float:
+    """To clear an accumulator, and to merge its lanes by halves: two shuffles and a step for each halving."""
+    return 2 + math.log2(width) * (2 * len(fold.accumulators) + _step(fold))
+
+
+def private_bytes(lanes: Uniformity, shared: Iterable[Shared]) -> int:
+    """What each lane holds, once it has its own accumulators for the `shared` folds."""
+    return sum(buffer.bytes for buffer in lanes.varying) + F32.bytes * sum(found.size for found in shared)
+
+
+def _crowding(private: int) -> float:
+    """The factor by which so many private bytes slow a loop down."""
+    return 1 + min(2, private / _MOST_PRIVATE) if private > _MOST_PRIVATE / 16 else 1
 
 
 def _can_have_lanes(loop: For) -> bool:
     """Lanes write in their order only if no inner loop brings them back to the same elements."""
-    inside = max(
-        [stmt.kind for stmt in statements(loop.body) if isinstance(stmt, For)], default=Kind.PARALLEL
-    )
     if loop.kind is Kind.ORDERED:
-        return inside is Kind.PARALLEL
+        return all(inner.kind is Kind.PARALLEL for inner in loops(loop.body))
     return loop.kind <= Kind.REDUCTION and loop.trips > 1
 
 
@@ -100,7 +122,7 @@ def _step(fold: Fold) -> int:
 
 @dataclass(slots=True)
 class _Count:
-    """Counts with the given `lanes`, or else lets each inner loop do its best. `plain` buffers are lane-minor."""
+    """Counts with the given `lanes`, or lets each inner loop do its best. `plain` buffers are lane-minor."""
 
     planner: Planner
     lanes: Uniformity | None
@@ -109,7 +131,7 @@ class _Count:
 
     def loop(self, loop: For) -> float:
         each, once = self.body(loop.body, loop)
-        return loop.trips * (each + (loop.trips > 4)) + once
+        return loop.trips * (each + (loop.trips > _FEW_TRIPS)) + once
 
     def body(self, body: Body, loop: For | None) -> tuple[float, float]:
         """The cost of each iteration, and of what can be done once before the loop."""
@@ -118,10 +140,9 @@ class _Count:
         for stmt in body:
             for node in stmt.nodes:
                 if node.serial not in changes:
-                    own = (
-                        loop is None or node is loop.axis or (node.op == "load" and node.attr in loop.writes)
-                    )
-                    changes[node.serial] = own or any([changes[arg.serial] for arg in node.args])
+                    is_written = node.op == "load" and loop is not None and node.attr in loop.writes
+                    own = loop is None or node is loop.axis or is_written
+                    changes[node.serial] = own or any(changes[arg.serial] for arg in node.args)
                     cost = self.access(node, _GATHER) if node.op == "load" else weight(node)
                     each, once = (each + cost, once) if changes[node.serial] else (each, once + cost)
             if isinstance(stmt, For):
@@ -129,28 +150,26 @@ class _Count:
             elif stmt.bodies:
                 trips = LIKELY_TRIPS if isinstance(stmt, While) else 1
                 each += trips * (1 + sum(sum(self.body(inner, None)) for inner in stmt.bodies))
+            elif isinstance(stmt, Fold):
+                each += sum(self.access(total, _ONE_BY_ONE) for total in stmt.targets) + _step(stmt)
             else:
-                each += sum(
-                    self.access(t, _ONE_BY_ONE if isinstance(stmt, Fold) else _SCATTER) for t in stmt.targets
-                )
-                each += _step(stmt) if isinstance(stmt, Fold) else 0
+                each += sum(self.access(target, _SCATTER) for target in stmt.targets)
         return each, once
 
     def access(self, load: Expr, per_lane: float) -> float:
+        """`per_lane` is the cost if the lanes must go one by one, and so tells a read from a write."""
         if not self.lanes:
             return 1
-        address = self.lanes.address(load.args[0])
+        address, is_read = self.lanes.address(load.args[0]), per_lane == _GATHER
+        stride = address.stride
         if address.scattered is None:
-            if load.attr in self.plain or address.stride == 1 or (not address.stride and per_lane == _GATHER):
+            is_scalar = not stride and (is_read or load.attr in self.lanes.private)
+            if is_scalar or stride == 1 or load.attr in self.plain:
                 return 1
-            if not address.stride and load.attr in self.lanes.private:
-                return 1
-            if address.stride == -1 or (abs(address.stride) <= SHUFFLED_STRIDE and per_lane == _GATHER):
-                return 2 * abs(address.stride)
-        elif (
-            per_lane == _GATHER and address.scattered.high < TABLE_VECTORS * self.width and not address.stride
-        ):
-            return 3
+            if stride == -1 or (is_read and abs(stride) <= SHUFFLED_STRIDE):
+                return 2 * abs(stride)
+        elif is_read and not stride and address.scattered.high < TABLE_VECTORS * self.width:
+            return _LOOK_UP
         return 2 + per_lane * self.width
 
 
@@ -162,36 +181,27 @@ def size(body: Iterable[Stmt]) -> int:
         for node in stmt.nodes:
             if node.serial not in seen:
                 seen.add(node.serial)
-                total += (
-                    min(weight(node), 1)
-                    if node.op in ("div", "sqrt")
-                    else weight(node) * (node.op != "linear")
-                )
-        copies = (
-            math.ceil(stmt.axis.extent / stmt.width)
-            if isinstance(stmt, For) and stmt.kind is Kind.LANES
-            else 1
-        )
-        total += sum(3 + copies * size(inner) for inner in stmt.bodies if inner)
+                total += _SIZES.get(node.op, weight(node))
+        copies = stmt.vectors if isinstance(stmt, For) and stmt.kind is Kind.LANES else 1
+        total += sum(_UPKEEP + copies * size(inner) for inner in stmt.bodies if inner)
     return total
 
 
 def gathers(loop: For, lanes: Uniformity) -> int:
     """How many loads take the lanes one by one."""
-    return sum(
-        lanes.address(offset).scattered is not None for offsets in loop.reads.values() for offset in offsets
-    )
+    addresses = [lanes.address(offset) for offsets in loop.reads.values() for offset in offsets]
+    return sum(address.scattered is not None for address in addresses)
 
 
 def traffic(stmt: Stmt) -> int:
     """The bytes that a statement reads and writes in buffers that outlive it, counting each element once."""
     local = allocated([stmt])
-    axes = {inner.axis for inner in statements([stmt]) if isinstance(inner, For)}
+    axes = {loop.axis for loop in loops([stmt])}
     repeats = any(isinstance(inner, While) for inner in statements([stmt]))
     total = 0
     for accesses in (stmt.reads, stmt.writes):
         for buffer, offsets in accesses.items():
             if buffer not in local:
-                reach = sum(math.prod(a.extent for a in offset.axes & axes) for offset in offsets)
+                reach = sum(volume(offset.axes & axes) for offset in offsets)
                 total += min(buffer.size, reach * (LIKELY_TRIPS if repeats else 1)) * buffer.dtype.bytes
     return total

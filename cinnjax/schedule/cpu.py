@@ -1,11 +1,13 @@
-"""The CPU's schedule. From the outside in, a loop may go to threads, be cut into blocks, and get the lanes."""
+"""The CPU's schedule. From the outside in, a loop may go to threads, be cut into blocks and get lanes."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.dtypes import F32
 from cinnjax.ir.expr import axis
 from cinnjax.ir.loops import (
     Alloc,
@@ -17,18 +19,19 @@ from cinnjax.ir.loops import (
     Stmt,
     While,
     bottom_up,
+    loops,
     rewritten,
-    statements,
     with_bodies,
 )
 from cinnjax.ir.rewrite import substitute
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.schedule import products, reshape
 from cinnjax.schedule.columns import by_columns
-from cinnjax.schedule.cost import Planner, gathers, size, traffic
-from cinnjax.schedule.lanes import Tail, Tiling, can_overlap, in_lanes, waste
-from cinnjax.schedule.privatise import privatise, shared_folds
-from cinnjax.schedule.transpose import runs, through_tiles
+from cinnjax.schedule.cost import Planner, traffic
+from cinnjax.schedule.lanes import Tail, Tiling, in_lanes
+from cinnjax.schedule.privatise import Shared, privatise, shared_folds
+from cinnjax.schedule.tiling import choose_tiling
+from cinnjax.schedule.transpose import through_tiles
 from cinnjax.schedule.unroll import unroll
 from cinnjax.target import Cpu
 
@@ -41,38 +44,46 @@ _WORTH_WAKING, _WORTH_SHARING = 80_000, 24_000
 # More chunks balance the threads better. Each must repay its start, and the merging of its partial results.
 _MOST_CHUNKS, _LEAST_CHUNK, _MERGE_SHARE = 64, 10_000, 0.05
 
+# The work of clearing and merging one partial result. Two chunks pay with so many times all of it.
+_MERGE, _TWO_CHUNKS_PAY = 2, 8
+
+# A loop with fewer trips than this leaves the threads to a loop inside it that has this much work.
+_FEW_CHUNKS, _AMPLE_WORK = 8, 8 * _WORTH_SHARING
+
 # A float32 sum adds at most about this many items to one accumulator.
 _LONGEST_SUM = 256
-
-# Code size, in instructions, that interleaving vectors and a separate tail may each lead to.
-_INTERLEAVED_SIZE, _TAIL_SIZE = 700, 160
 
 # A loop is cut where its sources change only if that leaves this share of its cost, in so few pieces.
 _PARTITION_GAIN, _MOST_PIECES = 0.85, 9
 
-# Accumulators of up to so many vectors are given buffers of their own, which can live in registers.
-_REGISTERS = 16
+# Accumulators of up to so many vectors get buffers of their own, which can live in registers, if their loop
+# has more than so many trips.
+_REGISTERS, _FEW_TRIPS = 16, 4
 
 
 def schedule(program: Program, cpu: Cpu) -> list[Body]:
     """Each of the statements, scheduled."""
     scheduler = _Scheduler(cpu, Planner(cpu.vector_bits), {*program.inputs, *program.outputs})
-    scheduled, awake = [], False
-    temporaries = [stmt.buffer for stmt in program.body if isinstance(stmt, Alloc)]
+    temporaries = {stmt.buffer for stmt in program.body if isinstance(stmt, Alloc)}
+    scheduled, worth = [], _WORTH_WAKING
     for stmt in program.body:
-        tidy = by_columns(stmt, scheduler.planner)
-        tidy = bottom_up(bottom_up(tidy, reshape.coalesce), scheduler.partition)
-        tidy = bottom_up(tidy, reshape.coalesce)
-        scheduled.append(
-            unroll(scheduler.body(tidy, _WORTH_SHARING if awake else _WORTH_WAKING), temporaries)
-        )
-        awake = awake or any(isinstance(s, For) and s.kind is Kind.CHUNKS for s in statements(scheduled[-1]))
+        body = by_columns(stmt, scheduler.planner)
+        for step in (reshape.coalesce, scheduler.partition, reshape.coalesce):
+            body = bottom_up(body, step)
+        body = unroll(scheduler.body(body, worth), temporaries)
+        scheduled.append(body)
+        if any(loop.kind is Kind.CHUNKS for loop in loops(body)):
+            worth = _WORTH_SHARING
     return scheduled
 
 
 @dataclass(frozen=True, slots=True)
 class _Scheduler:
-    """`worth` is the least work that is shared among threads at this point."""
+    """Its methods go from the outside in: `loop`, `in_chunks`, `in_blocks`, `in_registers`.
+
+    `worth` is the least work that is shared among threads at that point, and infinite inside a chunk.
+    `has_lanes` says that a loop further out has taken the lanes.
+    """
 
     cpu: Cpu
     planner: Planner
@@ -96,8 +107,8 @@ class _Scheduler:
             if isinstance(stmt, For):
                 result += self.loop(stmt, worth, has_lanes)
             else:
-                inner = min(worth, _WORTH_SHARING) if isinstance(stmt, While) and worth < math.inf else worth
-                result.append(with_bodies(stmt, lambda b: self.body(b, inner, has_lanes)))  # noqa: B023
+                inner = _when_awake(worth) if isinstance(stmt, While) else worth
+                result.append(with_bodies(stmt, partial(self.body, worth=inner, has_lanes=has_lanes)))
         return tuple(result)
 
     def work(self, loop: For) -> float:
@@ -107,99 +118,64 @@ class _Scheduler:
         if loop.kind is Kind.PRODUCT:
             return products.in_registers(loop, self.cpu, has_lanes)
         shares = worth < math.inf and loop.kind <= Kind.REDUCTION and self.work(loop) >= worth
-        tiling = None if has_lanes else self.tiling(loop, shares)
+        width = 1 if has_lanes else self.planner.plan(loop).width
+        tiling = choose_tiling(loop, width, shares, self.cpu) if width > 1 else None
         if shares and (shared := self.in_chunks(loop, tiling)):
             return shared
-        return self.in_blocks(
-            loop, tiling, min(worth, _WORTH_SHARING) if worth < math.inf else worth, has_lanes
-        )
-
-    def tiling(self, loop: For, shares: bool) -> Tiling | None:
-        """Several vectors at once hide latency, which matters most where a loop carries a value."""
-        width, trips = self.planner.plan(loop).width, loop.trips
-        if width == 1:
-            return None
-        carries = any(isinstance(s, Fold | For | While) for s in statements(loop.body))
-        lanes = Uniformity(loop.axis, loop.body)
-        code = size(loop.body) + 3 * width * gathers(loop, lanes)
-        private = sum(buffer.bytes for buffer in lanes.varying)
-        tiles = sum(run.bytes for run in runs(loop.body, lanes) if run.is_reused or run.length <= 4 * width)
-        private += sum(4 * found.size for found in shared_folds(loop) if not found.scatters)
-        vectors = 4 if carries or code > 40 else 2
-        while vectors > 1 and (
-            vectors * code > _INTERLEAVED_SIZE
-            or vectors * width * private > self.cpu.l2_bytes / 8
-            or vectors * width * tiles > self.cpu.l1_bytes / 2
-            or (shares and trips < 4 * vectors * width)
-            or (vectors * code > _TAIL_SIZE and waste(trips, vectors * width) > 1.1 * waste(trips, width))
-        ):
-            vectors //= 2
-        if (
-            not loop.span
-            and not shares
-            and trips <= 8 * width
-            and math.ceil(trips / width) * code <= _TAIL_SIZE
-        ):
-            vectors = math.ceil(trips / width)
-        count = vectors * width
-        if can_overlap(loop) and trips >= count and waste(trips, count) <= 1.1 * waste(trips, width):
-            return Tiling(count, width, Tail.OVERLAPS)
-        return Tiling(count, width, Tail.OWN_CODE if vectors * code <= _TAIL_SIZE else Tail.MASKED)
+        return self.in_blocks(loop, tiling, _when_awake(worth), has_lanes)
 
     def in_chunks(self, loop: For, tiling: Tiling | None) -> Body:
-        """Chunks depend on the loop alone, so that the result has the same bits with any number of threads."""
-        while not tiling and loop.kind is Kind.PARALLEL and loop.trips < _MOST_CHUNKS:
+        """The loop shared among threads, or nothing if that does not pay."""
+        loop = loop if tiling else self.lengthened(loop)
+        grain = tiling.lanes if tiling else 1
+        grains = math.ceil(loop.trips / grain)
+        if not tiling and grains < _FEW_CHUNKS and any(map(self.shares_well, loop.body)):
+            return ()
+        if not (count := self.chunks(loop, grains)):
+            return ()
+        loop, rest = _whole_tiles(loop, tiling)
+        outer, inner = reshape.blocks(loop, grain * math.ceil(grains / count))
+        own = privatise(inner.body, shared_folds(inner), outer.axis)
+        task = self.body(own.start) + self.in_blocks(replace(inner, body=own.body), tiling)
+        chunk = axis(outer.axis.extent, "chunk")
+        merges = rewritten(own.merge, substitute({outer.axis: chunk}))
+        after = (*(For(chunk, (merge,), Kind.REDUCTION) for merge in merges), *rest)
+        return (*own.allocs, replace(outer, body=task, kind=Kind.CHUNKS), *self.body(after))
+
+    def lengthened(self, loop: For) -> For:
+        """A short parallel loop takes in those inside it that have no lanes, so that it makes more chunks."""
+        while loop.kind is Kind.PARALLEL and loop.trips < _MOST_CHUNKS:
             inner = reshape.only_loop(loop.body)
             if not inner or inner.kind is not Kind.PARALLEL or self.planner.plan(inner).width > 1:
                 break
             loop = reshape.collapse(loop, inner)
-        grain, work, folds = tiling.lanes if tiling else 1, self.work(loop), shared_folds(loop)
-        grains = math.ceil(loop.trips / grain)
-        if not tiling and grains < 8 and any(self.shares_well(stmt) for stmt in loop.body):
-            return ()
-        merging = (
-            sum(found.size * len(found.fold.accumulators) for found in folds) * 16 / BYTES_PER_INSTRUCTION
-        )
-        count = min(
-            _MOST_CHUNKS,
-            grains,
-            work / _LEAST_CHUNK,
-            max(_MERGE_SHARE * work / (merging + 1), 2 * (work > 8 * merging)),
-        )
-        if count < 2:
-            return ()
-        loop, rest = _whole_tiles(loop, tiling)
-        outer, inner = reshape.blocks(loop, grain * math.ceil(grains / (1 << int(math.log2(count)))))
-        own = privatise(inner.body, shared_folds(inner), outer.axis)
-        task = self.body(own.start) + self.in_blocks(replace(inner, body=own.body), tiling)
-        chunk = axis(outer.axis.extent, "chunk")
-        merges = tuple(
-            For(chunk, rewritten([s], substitute({outer.axis: chunk})), Kind.REDUCTION) for s in own.merge
-        )
-        return (*own.allocs, replace(outer, body=task, kind=Kind.CHUNKS), *self.body(merges + rest))
+        return loop
 
     def shares_well(self, stmt: Stmt) -> bool:
-        is_wide = isinstance(stmt, For) and stmt.kind <= Kind.REDUCTION and stmt.trips >= _MOST_CHUNKS
-        return is_wide and isinstance(stmt, For) and self.work(stmt) >= 8 * _WORTH_SHARING
+        if not isinstance(stmt, For) or stmt.kind > Kind.REDUCTION:
+            return False
+        return stmt.trips >= _MOST_CHUNKS and self.work(stmt) >= _AMPLE_WORK
+
+    def chunks(self, loop: For, grains: int) -> int:
+        """A power of two, or 0. It ignores the number of threads, so that cannot change a result."""
+        work = self.work(loop)
+        merging = _MERGE * sum(found.size * len(found.fold.accumulators) for found in shared_folds(loop))
+        affordable = max(_MERGE_SHARE * work / (merging + 1), 2 if work > _TWO_CHUNKS_PAY * merging else 0)
+        count = min(_MOST_CHUNKS, grains, work / _LEAST_CHUNK, affordable)
+        return 1 << int(math.log2(count)) if count >= 2 else 0
 
     def in_blocks(
         self, loop: For, tiling: Tiling | None, worth: float = math.inf, has_lanes: bool = False
     ) -> Body:
         """Cuts a long sum into blocks, each with its own accumulators, so that it does not drift."""
-        grain = tiling.lanes if tiling else 1
-        sums = (
-            [s for s in shared_folds(loop) if s.fold.combiner.drifts and not s.scatters]
-            if loop.kind is Kind.REDUCTION
-            else []
-        )
-        length = grain * max(1, _LONGEST_SUM // max([_chain(loop.body, s.fold) for s in sums], default=1))
+        sums = _drifting(loop)
+        chain = max([_chain(loop.body, found.fold) for found in sums], default=1)
+        length = (tiling.lanes if tiling else 1) * max(1, _LONGEST_SUM // chain)
         if not sums or loop.trips <= 2 * length:
             return self.in_registers(loop, tiling, worth, has_lanes)
         loop, rest = _whole_tiles(loop, tiling) if not loop.span else (loop, ())
         outer, inner = reshape.blocks(loop, length)
-        own = privatise(
-            inner.body, [s for s in shared_folds(inner) if s.fold.combiner.drifts and not s.scatters]
-        )
+        own = privatise(inner.body, _drifting(inner))
         block = self.in_registers(replace(inner, body=own.body), tiling, worth, has_lanes, promote=False)
         start, merge = (self.body(part, has_lanes=has_lanes) for part in (own.start, own.merge))
         outer = replace(outer, body=(*own.allocs, *start, *block, *merge), kind=Kind.SERIAL)
@@ -208,29 +184,33 @@ class _Scheduler:
     def in_registers(
         self, loop: For, tiling: Tiling | None, worth: float, has_lanes: bool, promote: bool = True
     ) -> Body:
+        """Gives the loop its lanes. Without them, it may `promote` its accumulators to small buffers."""
         if tiling:
-            longest = self.cpu.l1_bytes // 2 // tiling.lanes
-
-            def finish(loop: For) -> Body:
-                body = self.body(loop.body, has_lanes=True)
-                return through_tiles(body, Uniformity(loop.axis, body), longest)
-
-            return in_lanes(loop, tiling, finish)
-        folds = [
-            found
-            for found in (
-                shared_folds(loop) if promote and loop.kind is Kind.REDUCTION and loop.trips > 4 else ()
-            )
-            if found.size <= _REGISTERS * self.cpu.vector_bits // 32
-            and not found.scatters
-            and any(
-                total.attr.size > found.size or total.attr in self.arguments
-                for total in found.fold.accumulators
-            )
-        ]
-        own = privatise(loop.body, folds)
+            return in_lanes(loop, tiling, partial(self.for_one_lane, lanes=tiling.lanes))
+        promotes = promote and loop.kind is Kind.REDUCTION and loop.trips > _FEW_TRIPS
+        own = privatise(loop.body, list(filter(self.is_promotable, shared_folds(loop))) if promotes else [])
         start, merge = (self.body(part, has_lanes=has_lanes) for part in (own.start, own.merge))
         return (*own.allocs, *start, replace(loop, body=self.body(own.body, worth, has_lanes)), *merge)
+
+    def for_one_lane(self, loop: For, lanes: int) -> Body:
+        body = self.body(loop.body, has_lanes=True)
+        return through_tiles(body, Uniformity(loop.axis, body), self.cpu.l1_bytes // 2 // lanes)
+
+    def is_promotable(self, found: Shared) -> bool:
+        """Whether the accumulators fit in registers, and LLVM would not put them there by itself."""
+        fits = found.size <= _REGISTERS * self.cpu.vector_bits // F32.bits and not found.scatters
+        buffers = [total.attr for total in found.fold.accumulators]
+        return fits and any(buffer.size > found.size or buffer in self.arguments for buffer in buffers)
+
+
+def _when_awake(worth: float) -> float:
+    """Inside a loop, the threads are still awake from the trip before."""
+    return min(worth, _WORTH_SHARING) if worth < math.inf else worth
+
+
+def _drifting(loop: For) -> list[Shared]:
+    folds = shared_folds(loop) if loop.kind is Kind.REDUCTION else []
+    return [found for found in folds if found.fold.combiner.drifts and not found.scatters]
 
 
 def _whole_tiles(loop: For, tiling: Tiling | None) -> tuple[For, Body]:
@@ -247,7 +227,8 @@ def _chain(body: Body, fold: Fold) -> int:
     """How many items one run of `body` adds to each of the fold's accumulators, unless a block ends first."""
     for stmt in body:
         if fold.accumulators[0].attr in stmt.writes:
-            repeats = isinstance(stmt, For) and stmt.axis not in fold.accumulators[0].args[0].axes
-            trips = stmt.trips if repeats and isinstance(stmt, For) and stmt.trips <= 2 * _LONGEST_SUM else 1
+            trips = 1
+            if isinstance(stmt, For) and stmt.axis not in fold.accumulators[0].args[0].axes:
+                trips = stmt.trips if stmt.trips <= 2 * _LONGEST_SUM else 1
             return trips * max([_chain(inner, fold) for inner in stmt.bodies], default=1)
     return 1

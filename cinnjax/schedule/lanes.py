@@ -7,11 +7,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from cinnjax.ir.expr import axis
+from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.index import clamp
 from cinnjax.ir.loops import Body, For, If, Kind, allocated
 from cinnjax.schedule.privatise import privatise, shared_folds
 from cinnjax.schedule.reshape import at
+
+TILE = "tile"
+"""The name of an axis that numbers the tiles of a lanes loop."""
 
 
 class Tail(enum.Enum):
@@ -49,24 +52,30 @@ def in_lanes(loop: For, tiling: Tiling, finish: Callable[[For], Body]) -> Body:
     own = privatise(loop.body, [found for found in shared_folds(loop) if not found.scatters])
     loop = replace(loop, body=own.body)
     loop = replace(loop, body=finish(loop))
-    count, (start, stop) = tiling.lanes, loop.bounds
-    if not loop.span and loop.axis.extent <= count:
+    if not loop.span and loop.axis.extent <= tiling.lanes:
         lane, body = loop.axis, loop.body
     else:
-        lane, (whole, rest) = axis(count, "lane"), divmod(loop.axis.extent, count)
-        overlaps = bool(rest) and tiling.tail is Tail.OVERLAPS and can_overlap(loop)
-        masked = bool(rest) and not overlaps and (bool(loop.span) or tiling.tail is not Tail.OWN_CODE)
-        tile = axis(whole + (masked or overlaps), "tile")
-        main = at(
-            loop, (clamp(tile * count, 0, loop.axis.extent - count) if overlaps else tile * count) + lane
-        )
-        if masked:
-            main = (If(lane < clamp(stop - tile * count, 1, count), main),)
-        span = (start // count, (stop + (count - 1)) // count) if loop.span else ()
-        body = (For(tile, main, Kind.SERIAL, span),)
-        if rest and not masked and not overlaps:
-            body += (If(lane < rest, at(loop, lane + whole * count)),)
+        lane = axis(tiling.lanes, "lane")
+        body = _tiles(loop, lane, tiling.tail)
     return (For(lane, (*own.allocs, *own.start, *body, *own.merge), Kind.LANES, width=tiling.width),)
+
+
+def _tiles(loop: For, lane: Expr, tail: Tail) -> Body:
+    """What one lane runs of the loop. A span starts on a whole tile."""
+    count, (start, stop) = lane.extent, loop.bounds
+    whole, rest = divmod(loop.axis.extent, count)
+    has_own_code = tail is Tail.OWN_CODE and not loop.span
+    tile = axis(whole + (rest > 0 and not has_own_code), TILE)
+    if not rest or has_own_code:
+        body = at(loop, tile * count + lane)
+    elif tail is Tail.OVERLAPS and can_overlap(loop):
+        body = at(loop, clamp(tile * count, 0, loop.axis.extent - count) + lane)
+    else:
+        body = at(loop, tile * count + lane)
+        body = (If(lane < clamp(stop - tile * count, 1, count), body),)
+    span = (start // count, (stop + (count - 1)) // count) if loop.span else ()
+    tiles = For(tile, body, Kind.SERIAL, span)
+    return (tiles, If(lane < rest, at(loop, lane + whole * count))) if rest and has_own_code else (tiles,)
 
 
 def waste(trips: int, lanes: int) -> float:

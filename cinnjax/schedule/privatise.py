@@ -14,7 +14,20 @@ from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.graph import only_axes
 from cinnjax.ir.index import ZERO, digit, linear, ravel, terms, weighted_sum
-from cinnjax.ir.loops import Alloc, Body, Fold, For, Kind, Stmt, Store, allocated, bottom_up, nest, statements
+from cinnjax.ir.loops import (
+    Alloc,
+    Body,
+    Fold,
+    For,
+    Kind,
+    Stmt,
+    Store,
+    allocated,
+    bottom_up,
+    loops,
+    nest,
+    statements,
+)
 from cinnjax.schedule.reshape import coalesce
 
 
@@ -35,6 +48,7 @@ class Shared:
 
     @property
     def scatters(self) -> bool:
+        """Whether an array says where items go."""
         return bool(loads(self.atoms))
 
 
@@ -42,7 +56,7 @@ def shared_folds(loop: For) -> list[Shared]:
     if loop.kind is Kind.PARALLEL:
         return []
     local, found = allocated(loop.body), []
-    inner = {loop.axis, *[stmt.axis for stmt in statements(loop.body) if isinstance(stmt, For)]}
+    inner = {loop.axis, *[other.axis for other in loops(loop.body)]}
     for stmt in statements(loop.body):
         if isinstance(stmt, Fold) and stmt.combiner.merge and stmt.accumulators[0].attr not in local:
             atoms = terms(stmt.accumulators[0].args[0])[0]
@@ -79,18 +93,21 @@ def privatise(body: Body, folds: Sequence[Shared], copy: Expr = ZERO) -> Privati
         indices = [axis(extent) if extent > 1 else ZERO for extent in shared.shape]
         partials = tuple(buffer[ravel([copy, *indices], shape)] for buffer in own)
         start += nest(only_axes(indices), tuple(map(Store, partials, fold.combiner.identity)))
-        totals = tuple(
-            total.attr[_moved(total.args[0], shared.atoms, indices)] for total in fold.accumulators
-        )
-        merging: Body = (Fold(totals, partials, fold.combiner.merging),)
-        for index in reversed(only_axes(indices)):
-            apart = len(indices) == 1 or digit(totals[0].args[0], index)
-            merging = (For(index, merging, Kind.PARALLEL if apart else Kind.ORDERED),)
-        merge += merging
+        merge += _merging(shared, partials, indices)
     new = bottom_up(body, lambda stmt: [replaced.get(stmt, stmt)]) if folds else body
-    return Privatised(
-        tuple(allocs), bottom_up(tuple(start), coalesce), new, bottom_up(tuple(merge), coalesce)
-    )
+    starting, merging = (bottom_up(tuple(part), coalesce) for part in (start, merge))
+    return Privatised(tuple(allocs), starting, new, merging)
+
+
+def _merging(shared: Shared, partials: tuple[Expr, ...], indices: Sequence[Expr]) -> Body:
+    """Loops over `indices`, which stand for the atoms, that fold the partial results into the real ones."""
+    fold = shared.fold
+    totals = tuple(total.attr[_moved(total.args[0], shared.atoms, indices)] for total in fold.accumulators)
+    body: Body = (Fold(totals, partials, fold.combiner.merging),)
+    for index in reversed(only_axes(indices)):
+        is_apart = len(indices) == 1 or digit(totals[0].args[0], index)
+        body = (For(index, body, Kind.PARALLEL if is_apart else Kind.ORDERED),)
+    return body
 
 
 def _moved(offset: Expr, atoms: Sequence[Expr], indices: Sequence[Expr]) -> Expr:

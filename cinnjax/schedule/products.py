@@ -6,10 +6,10 @@ import math
 from dataclasses import replace
 
 from cinnjax.ir.buffers import Buffer
-from cinnjax.ir.expr import Expr, axis
+from cinnjax.ir.expr import axis
 from cinnjax.ir.folding import TRUE
 from cinnjax.ir.index import clamp
-from cinnjax.ir.loops import Alloc, Body, Fold, For, If, Kind, Store
+from cinnjax.ir.loops import Alloc, Body, Fold, For, If, Kind, Store, nest
 from cinnjax.ir.products import Product, volume
 from cinnjax.ir.rewrite import substitute
 from cinnjax.schedule import reshape
@@ -25,7 +25,13 @@ _ROWS_IN_LANES = 4
 # What loading the right factor costs a tile, in rows.
 _LOADS = 0.6
 
-# A deeper sum is made in parts, so that it does not drift and the part of the right factor stays in the cache.
+# To waste fewer rows in its last block, a tile may shrink to this share of the height that fits.
+_LOWEST = 0.6
+
+# A tile is as many vectors wide as 1/this of the registers, and leaves so many free for the left factor.
+_REGISTERS_PER_VECTOR, _SPARE_REGISTERS = 8, 2
+
+# A deeper sum is made in parts, so that it does not drift and the right factor's part stays in the cache.
 _DEEPEST = 256
 
 
@@ -42,21 +48,20 @@ def in_registers(loop: For, cpu: Cpu, has_lanes: bool) -> Body:
     product = Product.of(fold, axes)
     assert product
     if has_lanes:
-        return _loops([*product.batch, *product.columns], _deep(product, _ROWS_IN_LANES))
+        return nest([*product.batch, *product.columns], _deep(product, _ROWS_IN_LANES), Kind.SERIAL)
     *outer, columns = (*product.batch, *product.columns)
     width = min(cpu.vector_bits // product.left.dtype.bits, 1 << (columns.extent - 1).bit_length())
     registers = 32 if cpu.vector_bits == 512 or not cpu.triple.startswith("x86") else 16
     needed = math.ceil(columns.extent / width)
-    vectors = math.ceil(needed / math.ceil(needed / (registers // 8)))
+    vectors = math.ceil(needed / math.ceil(needed / (registers // _REGISTERS_PER_VECTOR)))
 
-    body = _deep(product, min(_MOST_ROWS, (registers - vectors - 2) // vectors))
-    body = in_lanes(
-        For(columns, body), Tiling(vectors * width, width, Tail.OWN_CODE), lambda lanes: lanes.body
-    )
-    return _loops(outer, body)
+    body = _deep(product, min(_MOST_ROWS, (registers - vectors - _SPARE_REGISTERS) // vectors))
+    tiling = Tiling(vectors * width, width, Tail.OWN_CODE)
+    return nest(outer, in_lanes(For(columns, body), tiling, lambda lanes: lanes.body), Kind.SERIAL)
 
 
 def _deep(product: Product, height: int) -> Body:
+    """One column of the product, in equal parts of the depth if that is long."""
     depth = [For(a, (), Kind.SERIAL) for a in product.depth]
     size = max(1, _DEEPEST // volume(product.depth[1:]))
     if depth[0].trips <= size:
@@ -68,7 +73,7 @@ def _deep(product: Product, height: int) -> Body:
 def _rows(product: Product, depth: list[For], most: int) -> Body:
     """A tile that reaches past the last row computes that row again, and drops the result."""
     *outer, rows = product.rows
-    heights = range(min(most, rows.extent), math.ceil(min(most, rows.extent) * 0.6) - 1, -1)
+    heights = range(min(most, rows.extent), math.ceil(min(most, rows.extent) * _LOWEST) - 1, -1)
     height = min(heights, key=lambda n: waste(rows.extent, n) * (1 + _LOADS / n))
     block = axis(math.ceil(rows.extent / height), "block")
     combiner, sums = product.fold.combiner, Buffer(product.left.dtype, height, "partial")
@@ -83,10 +88,4 @@ def _rows(product: Product, depth: list[For], most: int) -> Body:
     for loop in reversed(depth):
         steps = (replace(loop, body=steps),)
     starts = [Store(sums[n], combiner.identity[0]) for n in range(height)]
-    return _loops([*outer, block], (Alloc(sums), *starts, *steps, *merges))
-
-
-def _loops(axes: list[Expr], body: Body) -> Body:
-    for inner in reversed(axes):
-        body = (For(inner, body, Kind.SERIAL),)
-    return body
+    return nest([*outer, block], (Alloc(sums), *starts, *steps, *merges), Kind.SERIAL)

@@ -13,6 +13,9 @@ from cinnjax.ir.index import ZERO, clamp, terms
 from cinnjax.ir.loops import Body, For, Stmt, rewritten, statements
 from cinnjax.ir.rewrite import substitute
 
+# A point that other axes move across more than this share of a loop is no place to cut it.
+_WIDEST_EDGE = 1 / 4
+
 
 def at(loop: For, value: Expr) -> Body:
     """The loop's body for one value of its axis."""
@@ -56,11 +59,8 @@ def only_loop(body: Body) -> For | None:
 def collapse(outer: For, inner: For) -> For:
     """for i in 2: for j in 3: S(i, j)    ->    for k in 6: S(k // 3, k % 3)"""
     both, count = axis(outer.axis.extent * inner.axis.extent), inner.axis.extent
-    return For(
-        both,
-        rewritten(inner.body, substitute({outer.axis: both // count, inner.axis: both % count})),
-        inner.kind,
-    )
+    body = rewritten(inner.body, substitute({outer.axis: both // count, inner.axis: both % count}))
+    return For(both, body, inner.kind)
 
 
 def coalesce(stmt: Stmt) -> Body:
@@ -102,7 +102,7 @@ def breakpoints(loop: For) -> list[int]:
             if not (weight := terms(index)[0].get(loop.axis, 0)):
                 continue
             rest = index - loop.axis * weight
-            if 4 * (rest.high - rest.low) <= loop.axis.extent * abs(weight):
+            if rest.high - rest.low <= _WIDEST_EDGE * loop.axis.extent * abs(weight):
                 for edge, other in itertools.product(edges, (rest.low, rest.high)):
                     found.add(-((other - edge) // weight) if weight > 0 else (other - edge) // -weight + 1)
     return sorted(point for point in found if 0 < point < loop.axis.extent)

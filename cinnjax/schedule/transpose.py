@@ -16,7 +16,7 @@ from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.costs import LIKELY_TRIPS
 from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.index import linear, terms
-from cinnjax.ir.loops import Alloc, Body, For, If, Kind, Stmt, Store, While, rewritten, statements
+from cinnjax.ir.loops import Alloc, Body, For, If, Kind, Stmt, Store, While, loops, rewritten, statements
 from cinnjax.ir.rewrite import rewriter
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.schedule.reshape import at, piece
@@ -27,8 +27,8 @@ SHUFFLED_STRIDE = 4
 # A run is worth a tile if at least 1/this of it is used.
 _SPARSEST = 4
 
-# A run that is read several times is worth a tile this many times larger than the cache would otherwise allow.
-_REUSED = 16
+# A run counts as reused past so many visits to each element, and may then be this many times too long.
+_VISITS, _REUSED = 1.5, 16
 
 # A loop whose runs are too long for a tile is cut into blocks with runs of about this many elements.
 _BLOCK = 64
@@ -51,7 +51,7 @@ class Run:
 
 def runs(body: Body, lanes: Uniformity, done: Collection[Buffer] = ()) -> list[Run]:
     """The dense runs that lanes have to themselves in `body`, however long."""
-    inner = {stmt.axis for stmt in statements(body) if isinstance(stmt, For)}
+    inner = {loop.axis for loop in loops(body)}
     whole = For(lanes.lane, body)
     found = []
     for buffer, offsets in whole.accesses.items():
@@ -59,52 +59,54 @@ def runs(body: Body, lanes: Uniformity, done: Collection[Buffer] = ()) -> list[R
             continue
         groups: dict[Expr, list[Expr]] = defaultdict(list)
         for offset in offsets:
-            atoms = terms(offset)[0]
-            fixed = {
-                a: w
-                for a, w in atoms.items()
-                if inner.isdisjoint(a.axes) and (a.op == "axis" or not loads([a]))
-            }
-            groups[linear(fixed)].append(offset)
+            groups[_fixed_part(offset, inner)].append(offset)
         for base, group in groups.items():
-            address, moves = lanes.address(base), [offset - base for offset in group]
-            low, high = min(move.low for move in moves), max(move.high for move in moves)
-            if address.scattered is not None or not 1 <= high - low < abs(address.stride):
+            if not (run := _run(body, lanes, buffer, base, group)):
                 continue
-            if any(lanes.lane in move.axes for move in moves):
-                continue
-            if buffer in whole.writes and (len(groups) > 1 or not _owns(base, high - low + 1)):
-                continue
-            if buffer in whole.writes and not _guards(body, buffer) <= inner | base.axes:
-                continue
-            used = sum(math.prod(a.high - a.low + 1 for a in terms(move)[0]) for move in moves)
-            worth = buffer in whole.writes or abs(address.stride) > SHUFFLED_STRIDE
-            if (
-                worth
-                and min(used, _visits(body, buffer)) * _SPARSEST > high - low
-                and (base + high).high < buffer.size
-                and (base + low).low >= 0
-            ):
-                found.append(
-                    Run(
-                        buffer,
-                        base + low,
-                        high - low + 1,
-                        tuple(group),
-                        _visits(body, buffer) > 1.5 * (high - low + 1),
-                    )
-                )
+            if buffer not in whole.writes:
+                wanted = abs(lanes.address(base).stride) > SHUFFLED_STRIDE
+            else:  # all of it is written back, so no other lane or thread may have a claim on it
+                is_alone = len(groups) == 1 and _owns(base, run.length)
+                wanted = is_alone and _guards(body, buffer) <= inner | base.axes
+            if wanted:
+                found.append(run)
     return found
 
 
+def _fixed_part(offset: Expr, inner: set[Expr]) -> Expr:
+    """The terms that stay the same while the `inner` axes move."""
+
+    def is_fixed(atom: Expr) -> bool:
+        return inner.isdisjoint(atom.axes) and (atom.op == "axis" or not loads([atom]))
+
+    return linear({atom: weight for atom, weight in terms(offset)[0].items() if is_fixed(atom)})
+
+
+def _run(body: Body, lanes: Uniformity, buffer: Buffer, base: Expr, offsets: list[Expr]) -> Run | None:
+    """What the offsets reach from `base`, if lanes have it at even spaces and use enough of it."""
+    address, moves = lanes.address(base), [offset - base for offset in offsets]
+    low, high = min(move.low for move in moves), max(move.high for move in moves)
+    length = high - low + 1
+    if address.scattered is not None or not 1 < length <= abs(address.stride):
+        return None
+    is_inside = base.low + low >= 0 and base.high + high < buffer.size
+    if not is_inside or any(lanes.lane in move.axes for move in moves):
+        return None
+    visits = _visits(body, buffer)
+    reached = sum(math.prod(atom.high - atom.low + 1 for atom in terms(move)[0]) for move in moves)
+    if min(reached, visits) * _SPARSEST < length:
+        return None
+    return Run(buffer, base + low, length, tuple(offsets), visits > _VISITS * length)
+
+
 def _visits(body: Body, buffer: Buffer) -> int:
+    """Roughly how often the body reads or writes the buffer."""
     total = 0
     for stmt in body:
         if buffer in stmt.accesses:
-            inside = sum(_visits(inner, buffer) for inner in stmt.bodies) or len(stmt.accesses[buffer])
-            total += inside * (
-                stmt.trips if isinstance(stmt, For) else LIKELY_TRIPS if isinstance(stmt, While) else 1
-            )
+            trips = stmt.trips if isinstance(stmt, For) else LIKELY_TRIPS if isinstance(stmt, While) else 1
+            inside = sum(_visits(inner, buffer) for inner in stmt.bodies)
+            total += trips * (inside or len(stmt.accesses[buffer]))
     return total
 
 
@@ -128,9 +130,8 @@ def through_tiles(body: Body, lanes: Uniformity, longest: int, done: frozenset[B
 
     for k in 9: S(x[9*lane + k])    ->    for k in 9: tile[k] = x[9*lane + k]; for k in 9: S(tile[k])
     """
-    found = [
-        run for run in runs(body, lanes, done) if run.bytes <= longest * (_REUSED if run.is_reused else 1)
-    ]
+    fits = lambda run: run.bytes <= longest * (_REUSED if run.is_reused else 1)
+    found = list(filter(fits, runs(body, lanes, done)))
     before: list[Stmt] = []
     after: list[Stmt] = []
     moved: dict[Expr, Expr] = {}
@@ -153,8 +154,9 @@ def through_tiles(body: Body, lanes: Uniformity, longest: int, done: frozenset[B
 
 def _in_loop(loop: For, lanes: Uniformity, longest: int, done: frozenset[Buffer]) -> Body:
     """A loop that walks along runs that are too long is cut into blocks first."""
-    steps = [abs(terms(o)[0].get(loop.axis, 0)) for run in runs((loop,), lanes, done) for o in run.offsets]
-    size = _BLOCK // max(steps) if steps and max(steps) else 0
+    offsets = [offset for run in runs((loop,), lanes, done) for offset in run.offsets]
+    steps = [abs(terms(offset)[0].get(loop.axis, 0)) for offset in offsets]
+    size = _BLOCK // max(steps) if any(steps) else 0
     if size < 2 or loop.span or loop.axis.extent < 2 * size:
         return (replace(loop, body=through_tiles(loop.body, lanes, longest, done)),)
     count = loop.axis.extent // size

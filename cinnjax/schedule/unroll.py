@@ -1,14 +1,15 @@
-"""Writes out short loops, where that lets the buffers that they index live in registers or saves their upkeep."""
+"""Writes out short loops, to save their upkeep or to let the buffers that they index live in registers."""
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Collection
 
 from cinnjax.ir.buffers import Buffer
-from cinnjax.ir.loops import Body, For, Kind, Stmt, allocated, statements, with_bodies
+from cinnjax.ir.loops import Body, For, Kind, Stmt, allocated, loops, statements, with_bodies
 from cinnjax.schedule import reshape
 from cinnjax.schedule.cost import size
+from cinnjax.schedule.lanes import TILE
 
 _MOST_TRIPS, _FEW_TRIPS = 16, 4
 
@@ -19,36 +20,37 @@ _FEW_ELEMENTS = 64
 
 def unroll(body: Body, outer: Collection[Buffer] = ()) -> Body:
     """`outer` are the temporaries that were allocated before `body`."""
-    return _unroll(
-        body, 1, {buffer for buffer in (*outer, *allocated(body)) if 1 < buffer.size <= _FEW_ELEMENTS}
-    )
+    used = [buffer for stmt in body for buffer in stmt.accesses if buffer in outer]
+    small = {buffer for buffer in (*used, *allocated(body)) if 1 < buffer.size <= _FEW_ELEMENTS}
+    return _unroll(body, 1, small)
 
 
 def _unroll(body: Body, vectors: int, small: Collection[Buffer]) -> Body:
+    """Each statement of `body` becomes code for so many `vectors`."""
     result: list[Stmt] = []
     for stmt in body:
-        is_lanes = isinstance(stmt, For) and stmt.kind is Kind.LANES
-        inside = math.ceil(stmt.axis.extent / stmt.width) if is_lanes and isinstance(stmt, For) else vectors
-        stmt = with_bodies(stmt, lambda inner: _unroll(inner, inside, small))  # noqa: B023
-        if isinstance(stmt, For) and stmt.kind <= Kind.SERIAL and not stmt.span and stmt.trips <= _MOST_TRIPS:
-            if stmt.trips == 1 or stmt.trips * vectors * size(stmt.body) <= _budget(stmt, small):
-                result += reshape.unroll(stmt)
-                continue
-        result.append(stmt)
+        inside = stmt.vectors if isinstance(stmt, For) and stmt.kind is Kind.LANES else vectors
+        stmt = with_bodies(stmt, functools.partial(_unroll, vectors=inside, small=small))
+        result += reshape.unroll(stmt) if isinstance(stmt, For) and _pays(stmt, vectors, small) else [stmt]
     return tuple(result)
 
 
+def _pays(loop: For, vectors: int, small: Collection[Buffer]) -> bool:
+    if loop.kind > Kind.SERIAL or loop.span or loop.trips > _MOST_TRIPS:
+        return False
+    return loop.trips == 1 or loop.trips * vectors * size(loop.body) <= _budget(loop, small)
+
+
 def _budget(loop: For, small: Collection[Buffer]) -> int:
-    offsets = [offset for buffer, found in loop.accesses.items() if buffer in small for offset in found]
-    parts = [
-        node
-        for stmt in statements(loop.body)
-        for node in stmt.nodes
-        if node.op in ("clamp", "mod", "floordiv")
-    ]
-    is_innermost = all(s.kind is Kind.LANES for s in statements(loop.body) if isinstance(s, For))
-    # Pieces and rolls fold away too, once the axis is a constant.
-    parts = parts if loop.axis.attr != "tile" else []
-    if is_innermost and any(loop.axis in x.axes for x in (*offsets, *[p for p in parts if len(p.axes) == 1])):
-        return _FOR_FEW_TRIPS if loop.trips <= _FEW_TRIPS and loop.axis.attr != "tile" else _FOR_REGISTERS
-    return _FOR_UPKEEP if is_innermost else 0
+    """The instructions that the loop may grow to."""
+    if any(inner.kind is not Kind.LANES for inner in loops(loop.body)):
+        return 0
+    # What becomes constant with the axis: places in small buffers, and the choices of pieces and rolls.
+    folding = [offset for buffer, offsets in loop.accesses.items() if buffer in small for offset in offsets]
+    is_tiles = loop.axis.attr == TILE
+    if not is_tiles:
+        nodes = (node for stmt in statements(loop.body) for node in stmt.nodes)
+        folding += [node for node in nodes if node.op in ("clamp", "mod", "floordiv") and len(node.axes) == 1]
+    if not any(loop.axis in index.axes for index in folding):
+        return _FOR_UPKEEP
+    return _FOR_FEW_TRIPS if loop.trips <= _FEW_TRIPS and not is_tiles else _FOR_REGISTERS

@@ -70,9 +70,8 @@ def lu(a: Array) -> list[Array]:
         pivot, swapped = _line(top, j, -1), jnp.where(is_best, displaced, a)
         below = jnp.where(is_best[..., :1], _line(displaced, j, -1), _line(a, j, -1))
         multipliers = below / jnp.where(pivot == 0, 1, pivot)
-        rest = jnp.where(
-            column > j, swapped - multipliers * top, jnp.where(column == j, multipliers, swapped)
-        )
+        finished = jnp.where(column == j, multipliers, swapped)
+        rest = jnp.where(column > j, swapped - multipliers * top, finished)
         return jnp.where(row > j, rest, jnp.where(row == j, top, a)), jnp.where(steps == j, best, swaps)
 
     factors, swaps = _repeat(min(m, n), step, (_wide(a), steps))
@@ -105,9 +104,8 @@ def _line(x: Array, j: Any, axis: int) -> Array:
 
 
 def _positions(x: Array) -> tuple[Array, Array]:
-    return lax.broadcasted_iota(np.int32, x.shape, x.ndim - 2), lax.broadcasted_iota(
-        np.int32, x.shape, x.ndim - 1
-    )
+    row = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 2)
+    return row, lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
 
 
 def _chosen_row(x: Array, is_chosen: Array) -> Array:

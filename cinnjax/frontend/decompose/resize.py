@@ -1,8 +1,7 @@
 """`jax.image.resize` as a gather of the few inputs that each output reads.
 
 JAX multiplies each axis by a dense, mostly zero matrix that depends on shapes alone. We evaluate that matrix
-and keep its non-zero entries, so every method has JAX's own weights, under `vmap` and transposed by `grad` as
-well.
+and keep its non-zero entries, so every method has JAX's own weights, also under `vmap` and `grad`.
 """
 
 from __future__ import annotations
@@ -61,12 +60,8 @@ def with_taps(eqns: list[JaxprEqn], products: Sequence[int]) -> list[JaxprEqn]:
         contracted, batch = product.params["dimension_numbers"]
         sides = [s for s, x in enumerate(product.invars) if isinstance(x, Var) and x in evaluable]
         sides = [s for s in sides if len(jaxprs.shape(product.invars[s])) == 2]
-        if (
-            len(sides) != 1
-            or batch[0]
-            or len(contracted[0]) != 1
-            or 0 in map(jaxprs.elements, product.invars)
-        ):
+        is_plain = not batch[0] and len(contracted[0]) == 1 and all(map(jaxprs.elements, product.invars))
+        if len(sides) != 1 or not is_plain:
             continue
         (side,) = sides
         matrix, image = product.invars[side], product.invars[1 - side]
@@ -74,9 +69,8 @@ def with_taps(eqns: list[JaxprEqn], products: Sequence[int]) -> list[JaxprEqn]:
         rows = np.moveaxis(_evaluate(recipe, matrix), contracted[side][0], 1)
         taps = Taps(contracted[1 - side][0], side == 0, *_non_zeros(rows))
         dense = compat.new_jaxpr(jaxprs.variables([image]), product.outvars, [*recipe, product])
-        result[position] = compat.new_equation(
-            product, resize_p, [image], product.outvars, jaxpr=dense, taps=taps
-        )
+        params = {"jaxpr": dense, "taps": taps}
+        result[position] = compat.new_equation(product, resize_p, [image], product.outvars, **params)
     return result
 
 
