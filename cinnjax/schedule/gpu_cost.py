@@ -101,7 +101,12 @@ class Planner:
         in_flight = moved * min(1, gpu.cores * _RESIDENT / threads)
         far = threads / gpu.bytes_per_cycle * in_flight / (in_flight + gpu.l2_bytes)
         local = items.local
-        rows = sum(b.size >= WARP and (b in local or _sweeps(loop, b) > 1) for b in loop.accesses)
+        kept = [
+            b
+            for b in loop.accesses
+            if (b.bytes <= _ARRAY_BYTES * width if b in local else _sweeps(loop, b) > 1)
+        ]
+        rows = sum(buffer.size >= WARP for buffer in kept) if width > 1 else 1
         room = min(_ARRAY_BYTES, _REGISTER_BYTES / max(1, rows))
         count = _Count(self, items, local, width, max(width, threads / gpu.cores), far, room)
         if width == 1:

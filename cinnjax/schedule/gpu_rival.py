@@ -7,7 +7,7 @@ not wait for each other, and for a whole normalisation along rows. It cannot kee
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -26,8 +26,11 @@ from cinnjax.target import Gpu
 # XLA computes a reduction of up to this length in the kernel that uses it, a thread for each result.
 _SHORT_REDUCTION = 7
 
-# On every trip, one kernel counts or tests and another does the work.
+# On every trip, one kernel counts or tests and another does the work. Stacked results add more.
 _TRIP_LAUNCHES = 2
+
+# A loop of so few trips may be our own spelling of a small factorisation, for which XLA calls a library once.
+_SHORT_LOOP = 16
 
 # XLA does save some of the passes after the first. Its compiled norms and losses keep about this share.
 _UNFUSED_SHARE = 0.5
@@ -79,6 +82,7 @@ def estimate(graph: g.Graph) -> Rival:
     passes: dict[tuple[g.Scope, int, int], _Pass] = defaultdict(_Pass)
     long: list[g.Node] = []
     computed: set[Buffer] = set()
+    updates = Counter(node.scope for node in graph.nodes if isinstance(node, g.Update))
     launches = moved = instructions = 0.0
 
     def read(buffers: Iterable[Buffer]) -> frozenset[Buffer]:
@@ -92,7 +96,10 @@ def estimate(graph: g.Graph) -> Rival:
         instructions += work * elements * node.scope.trips
         if isinstance(node, g.Loop):
             long.append(node)
-            launches += _TRIP_LAUNCHES * node.inner.trips
+            if node.inner.trips <= _SHORT_LOOP * node.scope.trips:
+                launches += _TRIP_LAUNCHES * node.scope.trips
+            else:
+                launches += (_TRIP_LAUNCHES + _UNFUSED_SHARE * updates[node.inner]) * node.inner.trips
             moved += node.inner.trips * sum(2 * c.state.bytes for c in node.carries if c.next in computed)
         elif isinstance(node, g.Prefix | g.Reduce) and _length(node) > _SHORT_REDUCTION:
             long.append(node)

@@ -9,7 +9,7 @@ from typing import Literal
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.loops import Body, Stmt
-from cinnjax.ir.printer import _Printer
+from cinnjax.ir.printer import Printer
 from cinnjax.ir.rewrite import Rewrite
 
 WARP = 32
@@ -78,7 +78,7 @@ def show(body: Iterable[Stmt]) -> str:
     return "\n".join(_ThreadPrinter().lines(body, ""))
 
 
-class _ThreadPrinter(_Printer):
+class _ThreadPrinter(Printer):
     def header(self, stmt: Stmt, operands: list[str]) -> str:
         match stmt:
             case Barrier(width):

@@ -1,4 +1,4 @@
-"""Overrules the cost model in tests: by chance, to reach every legal schedule, and to keep emulation quick."""
+"""Overrules the cost model: by chance, to reach every legal schedule, and to keep emulation quick."""
 
 import contextlib
 import dataclasses

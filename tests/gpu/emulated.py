@@ -124,6 +124,6 @@ def emulated(target=H100, edit=None):
 @contextlib.contextmanager
 def variously_emulated(turn):
     """Schedules for an H100, for a tiny GPU and by chance take turns."""
-    chance = arbitrary_schedules(turn) if turn % 4 >= 2 else few_teams(4096)
+    chance = arbitrary_schedules(turn) if turn % 4 >= 2 else few_teams(2048)
     with chance, emulated(TINY if turn % 4 else H100) as record:
         yield record

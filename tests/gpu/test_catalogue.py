@@ -1,7 +1,5 @@
 """The catalogue of operations on the emulated GPU. Where ptxas is at hand, it checks a third of them too."""
 
-import pytest
-
 from tests.gpu.emulated import variously_emulated
 from tests.gpu.ptxas import PTXAS, assemble
 from tests.ops import cinn
@@ -10,7 +8,12 @@ from tests.ops.test_catalogue import batches, check
 BATCHES = dict(batches()) | {f"cinn: {case.name}": [case] for case in cinn.OPERATORS}
 
 
-@pytest.mark.parametrize("turn, name", list(enumerate(BATCHES)), ids=list(BATCHES))
+def pytest_generate_tests(metafunc):
+    # Every other batch is left for the long run.
+    names = list(BATCHES)[:: 1 if metafunc.config.getoption("all_widths") else 2]
+    metafunc.parametrize("turn, name", list(enumerate(names)), ids=names)
+
+
 def test_operations(turn, name):
     with variously_emulated(turn) as record:
         check(BATCHES[name])

@@ -43,6 +43,7 @@ LEFT = {
         array(1 << 20, 1024),
         array(4096, dtype=np.int32),
     ),
+    "one small inverse": (jnp.linalg.inv, array(16, 16)),
     "column sum": (lambda x: (x * x).sum(0), ROWS),
     "a prefix alone": (lambda x: jnp.cumsum(x, 1), ROWS),
     "a long prefix alone": (lambda x: jnp.cumsum(x, 1), array(4096, 16384)),

@@ -13,8 +13,11 @@ from tests import (
 from tests.fuzz import test_found
 from tests.gpu.emulated import variously_emulated
 
-# This one is about the CPU's threads and cache, in processes of its own.
-_CPU_ONLY = "test_fork_and_a_cache_filled_with_another_core_count"
+# These are about the CPU's threads and cache.
+_CPU_ONLY = (
+    "test_concurrent_odd_width_reductions_repeat_exactly",
+    "test_fork_and_a_cache_filled_with_another_core_count",
+)
 
 for module in (
     test_edge_cases_numerics,
@@ -24,7 +27,7 @@ for module in (
     test_found,
 ):
     globals().update(
-        {name: x for name, x in vars(module).items() if name.startswith("test_") and name != _CPU_ONLY}
+        {name: x for name, x in vars(module).items() if name.startswith("test_") and name not in _CPU_ONLY}
     )
 
 

@@ -8,16 +8,18 @@ import pytest
 from tests.fuzz.check import run
 from tests.gpu.fuzz import gpu_program
 
+PROGRAMS = 10
+
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_programs_match_jax(seed):
     outcomes = collections.Counter()
-    for number in range(10):
+    for number in range(PROGRAMS):
         source = gpu_program(random.Random(f"{seed}/{number}")).source()
         try:
-            outcomes[run(source)] += 1
+            outcomes.update(run(source))
         except Exception as error:
             error.add_note(source)
             raise
 
-    assert outcomes["all"] > outcomes.total() / 2
+    assert outcomes["all"] > PROGRAMS / 2

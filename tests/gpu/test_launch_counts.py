@@ -46,6 +46,15 @@ def test_the_estimate_of_xla_is_no_worse_than_xla(name):
     assert once + estimate.extra_bytes <= 1.25 * real.bytes
 
 
+@pytest.mark.parametrize("name, trips", [("loops/pendulum_ensemble", 200), ("loops/hmm_forward", 3000)])
+def test_the_estimate_of_xlas_loops_is_no_worse_than_they_are(name, trips):
+    with programs.built(name) as (fn, args):
+        (group,), real = groups(fn, *args), gpu_launches.count(jax.jit(fn), *args)
+        estimate = gpu_rival.estimate(simplify(import_module(group.module())))
+
+    assert trips < estimate.launches <= real.launches + trips * real.launches_in_loops
+
+
 def test_xla_copies_nothing_around_an_update_in_place():
     fused = cinnjax.fuse(lambda x: x.at[3].add(x[4] * 2), backend="native", donate_argnums=0)
 
