@@ -53,7 +53,7 @@ def _names(option: str, value: object, primitives: Collection[str]) -> frozenset
 
 def mark(name: str, options: Options) -> str:
     """A jit's name is the one thing of ours that every JAX transformation carries along."""
-    fields = [options.backend]
+    fields: list[str] = [options.backend]
     for option, names in ("allow", options.allow), ("deny", options.deny or None):
         if names is not None:
             fields.append(f"{option}={','.join(quote(name, safe='') for name in sorted(names))}")

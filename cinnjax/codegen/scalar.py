@@ -106,12 +106,11 @@ def _sign(dtype: DType) -> str:
     return "s" if dtype.kind == "signed" else "u"
 
 
-@_emits("add", "sub", "mul", "product")
+@_emits("add", "sub", "mul")
 def _arithmetic(w: _Writer, op: str, dtype: DType, a: _Value, b: _Value) -> _Value:
-    opcode = "mul" if op == "product" else op
     if dtype is BOOL:
-        return w.binary({"add": "or", "sub": "xor", "mul": "and"}[opcode], a, b)
-    return w.binary(f"f{opcode}" if dtype.is_float else opcode, a, b)
+        return w.binary({"add": "or", "sub": "xor", "mul": "and"}[op], a, b)
+    return w.binary(f"f{op}" if dtype.is_float else op, a, b)
 
 
 @_emits("div", "rem")

@@ -1,4 +1,4 @@
-"""Reads MLIR into plain Python objects, following calls, so that the rules see one flat list of operations."""
+"""Reads MLIR into plain Python objects, following calls, so that the rules see a flat list of operations."""
 
 from __future__ import annotations
 

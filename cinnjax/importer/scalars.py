@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from cinnjax.importer.reader import Op, Region, read
 from cinnjax.ir import combiners
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import BOOL, F32, SIGNED, UNSIGNED, DType
-from cinnjax.ir.expr import Expr, Function, apply, bitcast, convert, select
+from cinnjax.ir.expr import Expr, Function, apply, bitcast, const, convert, select
 from cinnjax.ir.rewrite import call
 
 ScalarRule = Callable[..., Expr]
@@ -95,7 +96,7 @@ def _is_finite(op: Op, x: Expr) -> Expr:
 
 @_scalar("round_nearest_afz")
 def _round_away(op: Op, x: Expr) -> Expr:
-    below_half = 0.5 - float(np.finfo(x.dtype.numpy).epsneg) / 2  # type: ignore[arg-type]
+    below_half = 0.5 - 2.0 ** (-25 if x.dtype is F32 else -54)
     return apply("trunc", x + apply("copysign", below_half, x))
 
 
@@ -170,12 +171,25 @@ def _expanded(op: Op, *operands: Expr) -> Expr:
 
 def constant_data(op: Op) -> np.ndarray[Any, Any]:
     """A constant's elements, flat. If they are all equal there may be only one."""
-    attribute = ir.DenseElementsAttr(op["value"])
-    if op.dtype is BOOL or op.dtype.is_narrow:  # these have no buffer protocol
-        values = [attribute.get_splat_value().value] if attribute.is_splat else list(attribute)
-        return np.array(values).astype(op.dtype.numpy)
+    attribute = op["value"]
+    if op.dtype is BOOL:
+        return np.array([attribute[n] for n in range(1 if attribute.is_splat else len(attribute))], bool)
+    if op.dtype.is_narrow:
+        return _printed_floats(str(attribute), op.dtype)
     data = np.asarray(attribute)
     return np.array(data.flat[:1] if attribute.is_splat else data).reshape(-1).view(op.dtype.numpy)
+
+
+def _printed_floats(text: str, dtype: DType) -> np.ndarray[Any, Any]:
+    """MLIR's bindings cannot read narrow floats. It prints many as bytes, and a few as decimals or bits."""
+    elements = text[text.index("<") + 1 : text.index(">")]
+    if elements.startswith('"'):
+        return np.frombuffer(bytes.fromhex(elements.strip('"').removeprefix("0x")), dtype.numpy)
+    bits = [
+        int(word, 16) if word.startswith("0x") else const(float(word), dtype).attr
+        for word in re.findall(r"[^][, ]+", elements)
+    ]
+    return np.array(bits, np.uint16).view(dtype.numpy)
 
 
 def as_function(region: Region, name: str) -> Function:

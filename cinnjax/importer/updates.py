@@ -125,7 +125,7 @@ def _small_updates(b: Builder, new: Buffer, old: Buffer) -> list[Update]:
 
     Larger ones are not worth guarding: if they have other users, they would be done twice.
     """
-    chain, room = [], old.size // 2
+    chain, room = list[Update](), old.size // 2
     while new is not old:
         node = b.makers.get(new)
         if not isinstance(node, Update) or node.base is None:

@@ -27,7 +27,6 @@ INTEGER = {
     "clz": lambda a, b: lax.clz(a),
 }
 FLOAT = {
-    "product": lax.mul,
     "copysign": jax.numpy.copysign,
     "abs": lambda a, b: abs(a),
     "sqrt": lambda a, b: lax.sqrt(a),

@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import pytest
 from jax import lax
 
 from tests.fuzz.check import check, data
-from tests.support import assert_equal, run_natively
+from tests.support import SPECIAL, assert_equal, assert_same, normal, run_natively
 
 
 def agrees(program, *inputs, **options):
@@ -48,3 +50,12 @@ def test_a_group_whose_results_are_the_whole_state_of_xlas_loop():
     program = lambda x: lax.while_loop(lambda state: state[1] < 3, step, (x, jnp.int32(0)))
 
     assert_equal(run_natively(program, floats(5)), (floats(5) * 8, 3))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "bfloat16", "float16", "uint8", "float32"])
+@pytest.mark.parametrize("size", [12, 240])
+def test_a_table_of_constants(size, dtype):
+    numbers = np.r_[SPECIAL, normal(size - len(SPECIAL)) * 100].reshape(3, -1)
+    table = numbers > 0 if dtype == "bool" else np.asarray(jnp.asarray(numbers).astype(dtype))
+
+    assert_same(run_natively(lambda at: jnp.asarray(table)[at], np.arange(3)), table)
