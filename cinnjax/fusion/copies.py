@@ -7,6 +7,7 @@ outputs, and outputs take the place of donated inputs.
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -116,7 +117,8 @@ def coalesce(
 
     stages = [stage for stage in stages if not does_nothing(stage)]
     lives = _lives(stages, given, wanted)
-    for pair in [*filter(None, map(as_copy, stages)), *reusable]:
+    taken: set[Buffer] = set()  # inputs and outputs that have a partner
+    for pair in itertools.chain(filter(None, map(as_copy, stages)), filter(taken.isdisjoint, reusable)):
         keep, drop = sorted(map(find, pair), key=lambda buffer: (buffer not in given, buffer not in pinned))
         if keep is drop or keep not in lives or drop not in lives:
             continue
@@ -127,6 +129,7 @@ def coalesce(
             lives[keep] += lives.pop(drop)
             if drop in pinned:
                 pinned[keep] += pinned[drop]
+                taken.update(pinned[keep])
     names = {buffer: find(buffer) for buffer in parents}
     return renamed([stage for stage in stages if not does_nothing(stage)], names), names
 
