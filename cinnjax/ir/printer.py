@@ -120,6 +120,3 @@ def _sum(atoms: list[str], weights: Iterable[int], constant: int) -> str:
 def _bare(text: str) -> str:
     """Only a whole sum or infix operation starts with a bracket."""
     return text[1:-1] if text.startswith("(") else text
-
-
-_Printer = Printer
