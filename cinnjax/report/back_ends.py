@@ -13,7 +13,6 @@ from cinnjax import kernels, pipeline, pipeline_gpu
 from cinnjax.codegen import llvm
 from cinnjax.frontend.group import Group
 from cinnjax.frontend.platforms import PLATFORMS
-from cinnjax.ir.printer import show
 from cinnjax.report import words
 from cinnjax.report.listing import Listing
 from cinnjax.report.model import Kernel, Launch
@@ -76,7 +75,7 @@ def _cpu(module: ir.Module, donated: tuple[bool, ...], only_if_faster: bool) -> 
 
     def describe(kernel: kernels.Kernel) -> Kernel:
         listings = {
-            "unscheduled": lambda: Listing(show(kernel.unscheduled)),
+            "unscheduled": lambda: Listing(kernel.unscheduled_loops),
             "loops": lambda: Listing(kernel.loops),
             "llvm": lambda: Listing(_functions(definitions(), kernel.symbols), "llvm"),
             "assembly": lambda: Listing(_functions(assembly(), kernel.symbols), "gas"),
