@@ -6,7 +6,10 @@ import math
 import random
 from unittest import mock
 
+from cinnjax.ir.loops import For, Kind, statements
 from cinnjax.schedule import gpu, gpu_cost, gpu_thread
+
+_USUAL_TRIPS = 32
 
 
 def _repriced(price):
@@ -20,8 +23,15 @@ def _repriced(price):
 
 
 def few_teams(most_threads):
-    """Threads that meet are slow to emulate, so many items get a thread each."""
-    return _repriced(lambda p: math.inf if p.width > 1 and p.teams * p.width > most_threads else p.cycles)
+    """Threads that meet are slow to emulate, so many items, or long scans, get a thread each."""
+
+    def price(plan):
+        scans = [s for s in statements(plan.items.loop.body) if isinstance(s, For) and s not in plan.spreads]
+        longest = max([loop.trips for loop in scans if loop.kind >= Kind.ORDERED], default=1)
+        load = plan.teams * plan.width * max(1, longest / _USUAL_TRIPS)
+        return math.inf if plan.width > 1 and load > most_threads else plan.cycles
+
+    return _repriced(price)
 
 
 @contextlib.contextmanager
