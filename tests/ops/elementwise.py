@@ -125,7 +125,8 @@ def _expanded(dtype):
     a, x = all_pairs(np.array([1.5, 2, 2.5, 3.25, 4], dtype))
     for fn in (lax.igamma, lax.igammac, lax.zeta, jnp.hypot, jnp.logaddexp):
         yield case(f"{fn.__name__} {dtype}", fn, a, x, compare=near)
-    yield case(f"betainc {dtype}", lambda a, x: lax.betainc(a, x, x / 5), a, x, compare=near)
+    if np.dtype(dtype).itemsize < 8:  # float64 has a test of its own
+        yield case(f"betainc {dtype}", lambda a, x: lax.betainc(a, x, x / 5), a, x, compare=near)
     yield case(f"polygamma {dtype}", lambda x: jsp.polygamma(1, x), x, compare=near)
     yield case(f"integer_pow {dtype}", lambda x: (x**3, x**-2, x**0), x, compare=near)
     yield case(f"nextafter {dtype}", lax.nextafter, a, x)

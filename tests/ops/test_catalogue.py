@@ -3,7 +3,10 @@
 import itertools
 
 import jax
+import numpy as np
 import pytest
+import scipy.special
+from jax import lax
 
 from tests.ops import cinn, combining, control, elementwise, indexing
 from tests.support import VECTOR_BITS, host_with, lower_natively, run_natively
@@ -66,3 +69,16 @@ def test_operations(batch, vector_bits):
 def test_an_operator_of_cinn_is_one_group_with_its_neighbours(case):
     assert lower_natively(case.fn, *case.args).as_text().count("custom_call @cinnjax") == 1
     check([case])
+
+
+def test_betainc_in_float64_is_as_accurate_as_under_jit():
+    """JAX 0.10's own result is over 200 ulp out in places, so it cannot be the reference."""
+    a, b = np.random.default_rng(0).uniform(1, 5, (2, 2000))
+    exact = scipy.special.betainc(a, b, b / 5)
+
+    with jax.enable_x64(True):
+        results = run_natively(lax.betainc, a, b, b / 5, whole=True), jax.jit(lax.betainc)(a, b, b / 5)
+
+    ours, theirs = (abs(np.asarray(result) / exact - 1) for result in results)
+    assert ours.mean() < 1.25 * theirs.mean()
+    assert ours.max() < 2 * theirs.max()
