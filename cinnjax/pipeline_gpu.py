@@ -15,10 +15,10 @@ from cinnjax.fusion.simplify import simplify
 from cinnjax.importer import import_module
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import U8
-from cinnjax.schedule import gpu as gpu_schedule
-from cinnjax.schedule import gpu_rival
-from cinnjax.schedule.gpu_launches import arrays
-from cinnjax.schedule.gpu_statements import show
+from cinnjax.schedule.gpu import plan as gpu_schedule
+from cinnjax.schedule.gpu import rival as gpu_rival
+from cinnjax.schedule.gpu.launches import arrays
+from cinnjax.schedule.gpu.statements import show
 from cinnjax.target import Gpu
 
 # Both times are estimates, so ours must be this many times shorter than XLA's.

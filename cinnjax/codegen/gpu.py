@@ -14,8 +14,8 @@ from cinnjax.ir.dtypes import F32, I64, INDEX, U32, U64, UNSIGNED, DType
 from cinnjax.ir.expr import Expr, const, intern
 from cinnjax.ir.index import terms
 from cinnjax.ir.loops import Stmt
-from cinnjax.schedule.gpu import Launch
-from cinnjax.schedule.gpu_statements import VECTOR_BYTES, WARP, Barrier, Shuffle, Stores
+from cinnjax.schedule.gpu.plan import Launch
+from cinnjax.schedule.gpu.statements import VECTOR_BYTES, WARP, Barrier, Shuffle, Stores
 
 _GLOBAL, _SHARED = 1, 3
 

@@ -22,13 +22,13 @@ _UNWIND_DIRECTIVE = re.compile(r"^\s*\.cfi_.*\n", re.MULTILINE)
 
 def emit_object(text: str, cpu: Cpu) -> bytes:
     """An object file that holds the functions of `text`."""
-    with _target_machine(cpu) as machine, _optimise(text, machine) as module:
+    with _target_machine(cpu) as machine, optimised(text, machine) as module:
         return bytes(machine.emit_object(module))
 
 
 def emit_assembly(text: str, cpu: Cpu) -> dict[str, str]:
     """The code of `emit_object` for people to read, by the name that each function has in `text`."""
-    with _target_machine(cpu) as machine, _optimise(text, machine) as module:
+    with _target_machine(cpu) as machine, optimised(text, machine) as module:
         machine.set_asm_verbosity(True)
         listing = machine.emit_assembly(module)
     return {name: _UNWIND_DIRECTIVE.sub("", body) for name, body in _FUNCTION.findall(listing)}
@@ -42,7 +42,7 @@ def _target_machine(cpu: Cpu) -> llvm.TargetMachine:
     )
 
 
-def _optimise(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     # The layout goes in before parsing, which is when loads and stores get their default alignment.
     header = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import llvmlite.binding as llvm
 
-from cinnjax.codegen.llvm import _optimise
+from cinnjax.codegen.llvm import optimised
 from cinnjax.target import Gpu
 
 
@@ -12,6 +12,6 @@ def emit_ptx(text: str, gpu: Gpu) -> str:
     target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
     with (
         target.create_target_machine(cpu=gpu.architecture, opt=2) as machine,
-        _optimise(text, machine) as module,
+        optimised(text, machine) as module,
     ):
         return str(machine.emit_assembly(module))

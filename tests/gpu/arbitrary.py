@@ -7,19 +7,20 @@ import random
 from unittest import mock
 
 from cinnjax.ir.loops import For, Kind, statements
-from cinnjax.schedule import gpu, gpu_cost, gpu_thread
+from cinnjax.schedule.gpu import cost, thread
+from cinnjax.schedule.gpu import plan as gpu
 
 _USUAL_TRIPS = 32
 
 
 def _repriced(price):
-    plan = gpu_cost.Planner._plan
+    plan = cost.Planner._plan
 
     def changed(*args):
         found = plan(*args)
         return found if found.cycles == math.inf else dataclasses.replace(found, cycles=price(found))
 
-    return mock.patch.object(gpu_cost.Planner, "_plan", changed)
+    return mock.patch.object(cost.Planner, "_plan", changed)
 
 
 def few_teams(most_threads):
@@ -36,17 +37,15 @@ def few_teams(most_threads):
 
 @contextlib.contextmanager
 def arbitrary_schedules(seed):
-    rng, shared = random.Random(seed), gpu_cost._Count.shared
+    rng, shared = random.Random(seed), cost._Count.shared
     widest = rng.choice([4, 64, 512])
     with (
         _repriced(lambda plan: math.inf if plan.width > widest else 1e4 * rng.random() ** 2),
         few_teams(1024),
-        mock.patch.object(
-            gpu_cost._Count, "shared", lambda *args: shared(*args) * rng.choice([0, 0, 0.1, 9])
-        ),
-        mock.patch.object(gpu_cost, "_SHORTEST_SHARED", 2),
+        mock.patch.object(cost._Count, "shared", lambda *args: shared(*args) * rng.choice([0, 0, 0.1, 9])),
+        mock.patch.object(cost, "_SHORTEST_SHARED", 2),
         mock.patch.object(gpu, "_SHARED_BYTES", rng.choice([0, gpu._SHARED_BYTES])),
-        mock.patch.object(gpu_thread, "STACK_BYTES", rng.choice([0, gpu_thread.STACK_BYTES])),
-        mock.patch.object(gpu_thread, "_LONGEST_SUM", rng.choice([3, gpu_thread._LONGEST_SUM])),
+        mock.patch.object(thread, "STACK_BYTES", rng.choice([0, thread.STACK_BYTES])),
+        mock.patch.object(thread, "_LONGEST_SUM", rng.choice([3, thread._LONGEST_SUM])),
     ):
         yield

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import programs
-from cinnjax.schedule.gpu_thread import STACK_BYTES
+from cinnjax.schedule.gpu.thread import STACK_BYTES
 from tests.gpu.ptxas import PTXAS, assemble
 from tests.gpu.support import compiled
 

@@ -9,7 +9,7 @@ import cinnjax
 from benchmarks import gpu_launches, programs
 from cinnjax.fusion.simplify import simplify
 from cinnjax.importer import import_module
-from cinnjax.schedule import gpu_rival
+from cinnjax.schedule.gpu import rival
 from tests.gpu.device import OnDevice
 from tests.gpu.support import array, compiled, groups
 
@@ -37,7 +37,7 @@ def test_launches(name):
 def test_the_estimate_of_xla_is_no_worse_than_xla(name):
     with programs.built(name, 16) as (fn, args):
         (group,), real = groups(fn, *args), gpu_launches.count(jax.jit(fn), *args)
-        estimate = gpu_rival.estimate(simplify(import_module(group.module())))
+        estimate = rival.estimate(simplify(import_module(group.module())))
         once = sum(
             leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((args, jax.eval_shape(fn, *args)))
         )
@@ -50,7 +50,7 @@ def test_the_estimate_of_xla_is_no_worse_than_xla(name):
 def test_the_estimate_of_xlas_loops_is_no_worse_than_they_are(name, trips):
     with programs.built(name) as (fn, args):
         (group,), real = groups(fn, *args), gpu_launches.count(jax.jit(fn), *args)
-        estimate = gpu_rival.estimate(simplify(import_module(group.module())))
+        estimate = rival.estimate(simplify(import_module(group.module())))
 
     assert trips < estimate.launches <= real.launches + trips * real.launches_in_loops
 

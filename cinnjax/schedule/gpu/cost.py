@@ -16,11 +16,11 @@ from cinnjax.ir.expr import Expr, axis, walk
 from cinnjax.ir.index import step, terms
 from cinnjax.ir.loops import Body, Fold, For, Kind, Stmt, While, allocated, statements
 from cinnjax.ir.rewrite import substitute
-from cinnjax.schedule import gpu_nests
 from cinnjax.schedule.cost import size
-from cinnjax.schedule.gpu_jam import can_jam
-from cinnjax.schedule.gpu_nests import Items, Sharing
-from cinnjax.schedule.gpu_statements import VECTOR_BYTES, WARP
+from cinnjax.schedule.gpu import nests
+from cinnjax.schedule.gpu.jam import can_jam
+from cinnjax.schedule.gpu.nests import Items, Sharing
+from cinnjax.schedule.gpu.statements import VECTOR_BYTES, WARP
 from cinnjax.target import Gpu
 
 # A block of 512 threads leaves each of them 128 registers.
@@ -84,7 +84,7 @@ class Planner:
 
     def best(self, stmt: Stmt, widths: Sequence[int] = WIDTHS) -> Plan:
         if stmt not in self._items:
-            self._items[stmt] = list(gpu_nests.items(stmt))
+            self._items[stmt] = list(nests.items(stmt))
         plans = [self.plan(items, width) for items in self._items[stmt] for width in widths]
         return min(plans, key=lambda plan: plan.cycles)
 
@@ -123,7 +123,7 @@ class Planner:
         if (loop, items) not in self._spreads:
             self._spreads[loop, items] = [
                 Spread(sharing, vector)
-                for sharing in gpu_nests.sharings(loop, items.owned)
+                for sharing in nests.sharings(loop, items.owned)
                 if sharing.loop.trips >= _SHORTEST_SHARED
                 for vector in _vectors(sharing.loop)
             ]

@@ -1,4 +1,4 @@
-"""The ways in which a loop nest may be dealt out to GPU threads. This is legality; `gpu_cost.py` chooses."""
+"""The ways in which a loop nest may be dealt out to GPU threads. This is legality; `cost.py` chooses."""
 
 from __future__ import annotations
 

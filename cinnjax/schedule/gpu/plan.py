@@ -15,13 +15,14 @@ from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.index import ZERO, clamp
 from cinnjax.ir.loops import Alloc, Body, For, If, Kind, Program, Stmt, allocated, bottom_up, rewritten
 from cinnjax.ir.rewrite import rewriter
-from cinnjax.schedule import gpu_nests, gpu_thread
-from cinnjax.schedule.gpu_collectives import Team
-from cinnjax.schedule.gpu_cost import WIDTHS, Plan, Planner, describe
-from cinnjax.schedule.gpu_jam import Jam
-from cinnjax.schedule.gpu_launches import MOST_ARRAYS, arrays, pack
-from cinnjax.schedule.gpu_statements import VECTOR_BYTES, WARP, Barrier
-from cinnjax.schedule.gpu_team import in_team
+from cinnjax.schedule.gpu import nests
+from cinnjax.schedule.gpu import thread as gpu_thread
+from cinnjax.schedule.gpu.collectives import Team
+from cinnjax.schedule.gpu.cost import WIDTHS, Plan, Planner, describe
+from cinnjax.schedule.gpu.jam import Jam
+from cinnjax.schedule.gpu.launches import MOST_ARRAYS, arrays, pack
+from cinnjax.schedule.gpu.statements import VECTOR_BYTES, WARP, Barrier
+from cinnjax.schedule.gpu.team import in_team
 from cinnjax.target import Gpu
 
 # The threads of a block whose teams are no wider than a warp: a warp for each of a core's schedulers.
@@ -59,7 +60,7 @@ def choose(program: Program, gpu: Gpu) -> list[list[Plan]]:
     def best(body: Body, widths: Sequence[int]) -> Plan:
         if len(body) == 1:
             return planner.best(body[0], widths)
-        items = gpu_nests.single(body)
+        items = nests.single(body)
         return min([planner.plan(items, width) for width in widths], key=lambda plan: plan.cycles)
 
     for parts in pack(program, planner):

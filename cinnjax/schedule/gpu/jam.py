@@ -25,7 +25,7 @@ from cinnjax.ir.loops import (
     statements,
 )
 from cinnjax.ir.rewrite import Rewrite, rewriter
-from cinnjax.schedule.gpu_statements import Stores
+from cinnjax.schedule.gpu.statements import Stores
 
 
 def can_jam(loop: For) -> bool:

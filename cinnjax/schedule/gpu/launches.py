@@ -14,10 +14,11 @@ from dataclasses import dataclass, replace
 from cinnjax.fusion.stage import Stage, dependencies
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.loops import Alloc, Body, For, Kind, Program, Stmt, allocated, bottom_up
-from cinnjax.schedule import gpu_nests, reshape
+from cinnjax.schedule import reshape
 from cinnjax.schedule.cost import traffic
-from cinnjax.schedule.gpu_cost import Planner
-from cinnjax.schedule.gpu_recompute import without_long_rows, without_scalars
+from cinnjax.schedule.gpu import nests
+from cinnjax.schedule.gpu.cost import Planner
+from cinnjax.schedule.gpu.recompute import without_long_rows, without_scalars
 from cinnjax.schedule.privatise import shared_folds
 
 # The numbers of chunks, for each core, among which a reduction chooses.
@@ -48,7 +49,7 @@ def pack(program: Program, planner: Planner) -> list[list[Body]]:
     owners: list[Part] = []
     for stmt, earlier in zip(steps, dependencies([Stage({}, (stmt,)) for stmt in steps]), strict=True):
         level = max([owners[n].level for n in earlier], default=-1)
-        as_team = min(planner.plan(gpu_nests.single((stmt,)), width).cycles for width in (1, _ONE_TEAM))
+        as_team = min(planner.plan(nests.single((stmt,)), width).cycles for width in (1, _ONE_TEAM))
         part = Part((stmt,), level + 1, planner.best(stmt).cycles, as_team)
         latest = list(dict.fromkeys(owners[n] for n in earlier if owners[n].level == level))
         if latest:
@@ -75,14 +76,14 @@ def _in_chunks(stmt: Stmt, planner: Planner) -> Body:
     result: Body = (stmt,)
     if best <= gpu.launch_cycles:
         return result
-    for outer, loop in gpu_nests.reductions(stmt):
-        each = gpu_nests.accumulator_bytes(shared_folds(loop))
+    for outer, loop in nests.reductions(stmt):
+        each = nests.accumulator_bytes(shared_folds(loop))
         counts = [math.ceil(share * gpu.cores / outer.trips) for share in _CHUNKS_FOR_EACH_CORE]
         for length in dict.fromkeys(_chunk_length(loop.trips, count) for count in counts):
             chunks = math.ceil(loop.trips / length)
             if chunks == 1 or chunks * outer.trips * each > max(traffic(stmt), gpu.l2_bytes // 16):
                 continue
-            split = gpu_nests.split(outer, loop, length)
+            split = nests.split(outer, loop, length)
             merges = bottom_up(split.merges, reshape.coalesce)
             merging = max([planner.best(merge).cycles for merge in merges], default=0)
             if (cycles := planner.best(split.main).cycles + gpu.launch_cycles + merging) < best:

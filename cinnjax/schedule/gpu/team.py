@@ -31,10 +31,10 @@ from cinnjax.ir.loops import (
     with_bodies,
 )
 from cinnjax.ir.rewrite import rewriter
-from cinnjax.schedule.gpu_collectives import Team
-from cinnjax.schedule.gpu_cost import Spread
-from cinnjax.schedule.gpu_jam import Jam, can_jam
-from cinnjax.schedule.gpu_statements import Barrier
+from cinnjax.schedule.gpu.collectives import Team
+from cinnjax.schedule.gpu.cost import Spread
+from cinnjax.schedule.gpu.jam import Jam, can_jam
+from cinnjax.schedule.gpu.statements import Barrier
 from cinnjax.schedule.privatise import privatise
 
 # A larger temporary is kept once for the team, not once for each thread.

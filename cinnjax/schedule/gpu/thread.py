@@ -25,7 +25,7 @@ from cinnjax.ir.loops import (
 from cinnjax.ir.rewrite import rewriter
 from cinnjax.schedule import reshape
 from cinnjax.schedule.cost import size
-from cinnjax.schedule.gpu_statements import Barrier, Stores
+from cinnjax.schedule.gpu.statements import Barrier, Stores
 from cinnjax.schedule.privatise import privatise, shared_folds
 
 # A loop is written out if it has at most so many trips, and comes to at most so many instructions.

@@ -20,7 +20,7 @@ from cinnjax.ir.folding import TRUE
 from cinnjax.ir.index import step
 from cinnjax.ir.loops import If, Program
 from cinnjax.schedule.cost import traffic
-from cinnjax.schedule.gpu_cost import LANES
+from cinnjax.schedule.gpu.cost import LANES
 from cinnjax.target import Gpu
 
 # XLA computes a reduction of up to this length in the kernel that uses it, a thread for each result.
