@@ -18,7 +18,7 @@ def test_the_example_runs_from_the_wheel(tmp_path):
     sources = (path for path in (ROOT / "cinnjax").rglob("*.*") if "__pycache__" not in path.parts)
     assert shipped == {path.relative_to(ROOT).as_posix() for path in sources}
 
-    script = (ROOT / "examples" / "layer_norm.py").read_text() + "\nprint(cinnjax.__file__)"
+    script = (ROOT / "docs" / "example.py").read_text() + "\nprint(cinnjax.__file__)"
     result = subprocess.run(
         [sys.executable, "-W", "error::UserWarning", "-c", script],
         cwd=tmp_path,

@@ -19,7 +19,7 @@ def test_the_page_of_operations_is_current():
 
 
 def test_the_example_prints_its_groups_and_a_speed_up(capsys):
-    runpy.run_path(str(ROOT / "examples/layer_norm.py"))
+    runpy.run_path(str(ROOT / "docs/example.py"))
 
     printed = capsys.readouterr().out
     assert re.search(r"loss_0: reduction.*cinnjax runs it.*\d\.\d+x", printed, re.DOTALL)
