@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from cinnjax.fusion.inline import element, whole
+from cinnjax.fusion.inline import Element, elements, whole
 from cinnjax.fusion.simplify import producers, prune
 from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.expr import Expr
@@ -51,6 +51,7 @@ class _Layout:
     copies: dict[tuple[Expr, Scope], Buffer] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     factors: set[Buffer] = field(default_factory=set)
+    element: Element = field(default_factory=elements)
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)
@@ -61,7 +62,7 @@ class _Layout:
         while value.op == "load" and isinstance(view := self.makers.get(value.attr), Compute):
             if view.body.op != "load":
                 break
-            value = element(view, value.args[0])
+            value = self.element(view, value.args[0])
         return value
 
     def visit(self, node: Node) -> None:
@@ -117,7 +118,7 @@ class _Layout:
         users = self.users[result]
         if len(users) != 1 or not isinstance(view := users[0], Compute) or view.body.op != "load":
             return 1
-        offset = element(view, whole(view.shape)).args[0]
+        offset = self.element(view, whole(view.shape)).args[0]
         innermost = min(offset.axes, key=lambda a: step(whole(view.shape), a), default=offset)
         return terms(offset)[0].get(innermost, 1)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from cinnjax.fusion import recompute
@@ -31,7 +31,7 @@ from cinnjax.ir.index import Shape, ravel
 from cinnjax.ir.products import volume
 from cinnjax.ir.rewrite import Rewrite, rewriter, substitute
 
-_substitution = functools.lru_cache(maxsize=1 << 10)(lambda axis, value: substitute({axis: value}))
+Element = Callable[[Compute, Expr], Expr]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +40,18 @@ class Inlining:
 
     inlined: frozenset[Node]
     resolve: Rewrite
+    element: Element
 
 
-def element(node: Compute, offset: Expr) -> Expr:
-    size = node.results[0].size
-    return _substitution(position(size), offset)(node.body) if size > 1 else node.body
+def elements() -> Element:
+    """A function that gives a node's element at an offset. Its results live for as long as it does."""
+    substitution = functools.cache(lambda axis, value: substitute({axis: value}))
+
+    def element(node: Compute, offset: Expr) -> Expr:
+        size = node.results[0].size
+        return substitution(position(size), offset)(node.body) if size > 1 else node.body
+
+    return element
 
 
 def whole(shape: Shape) -> Expr:
@@ -110,7 +117,7 @@ class _Demands:
 def inline(graph: Graph, must_store: Collection[Buffer], cache_bytes: int) -> Inlining:
     stored = {*must_store, *graph.outputs, *_small_reads_of_updated(graph)}
     prices, phases = recompute.prices(graph, stored), recompute.phases(graph)
-    demands, expansions, inlined = _Demands(), {}, set[Node]()
+    demands, expansions, inlined, element = _Demands(), {}, set[Node](), elements()
     for node in reversed(graph.nodes):
         demands.phase = phases[node]
         if not isinstance(node, Compute):
@@ -133,7 +140,7 @@ def inline(graph: Graph, must_store: Collection[Buffer], cache_bytes: int) -> In
             for user in users:
                 user.joined = site
         demands.add([element(node, whole(node.shape))], {site: node.scope.trips * result.size}, pieces_of)
-    return Inlining(frozenset(inlined), rewriter(expansions.get))
+    return Inlining(frozenset(inlined), rewriter(expansions.get), element)
 
 
 def _demand_operands(node: Node, demands: _Demands) -> None:

@@ -19,7 +19,7 @@ from cinnjax.fusion.batch import lift_batch_axes
 from cinnjax.fusion.carries import lineage, origins, unfinished
 from cinnjax.fusion.cluster import nest_stages
 from cinnjax.fusion.factors import lay_out
-from cinnjax.fusion.inline import element, inline, whole
+from cinnjax.fusion.inline import Element, inline, whole
 from cinnjax.fusion.simplify import producers, uses
 from cinnjax.fusion.stage import Stage
 from cinnjax.ir import graph as g
@@ -68,7 +68,9 @@ def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int, tiles_produ
     for node in graph.nodes:
         if node not in inlining.inlined:
             nodes[node.scope].append(node)
-    lowering = _Lowering(nodes, inlining.resolve, origins(graph), flags, used, cache_bytes, tiles_products)
+    lowering = _Lowering(
+        nodes, inlining.resolve, inlining.element, origins(graph), flags, used, cache_bytes, tiles_products
+    )
 
     outputs = [Buffer(x.dtype, x.size, f"out{n}") for n, x in enumerate(graph.outputs)]
     moves = [move for move in map(_Move, outputs, graph.outputs, graph.output_shapes) if move.target.size]
@@ -92,6 +94,7 @@ class _Lowering:
 
     nodes: dict[g.Scope, list[g.Node]]
     resolve: Rewrite
+    element: Element
     origins: dict[Buffer, Buffer]
     flags: dict[g.Loop, Buffer | None]
     used: Collection[Buffer]
@@ -103,7 +106,7 @@ class _Lowering:
         for node in self.nodes[scope]:
             match node:
                 case g.Compute(results=(result,), shape=shape):
-                    found.append(_fill(result, shape, self.resolve(element(node, whole(shape)))))
+                    found.append(_fill(result, shape, self.resolve(self.element(node, whole(shape)))))
                 case g.Reduce() | g.Prefix():
                     found.append(self.reduction(node))
                 case g.Update():

@@ -7,8 +7,8 @@ The argument of a `floordiv` or `mod` is never negative.
 
 from __future__ import annotations
 
-import functools
 import math
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +21,9 @@ Terms = dict[Expr, int]
 ZERO = const(0)
 
 _ARITHMETIC = ("linear", "floordiv", "mod", "clamp")
+
+# What `digit` has found, by the axis's serial: a reference would keep an offset that is an axis alive.
+_digits: weakref.WeakKeyDictionary[Expr, dict[int, int | None]] = weakref.WeakKeyDictionary()
 
 # A sum past this has its weights reduced before a `mod`, so that no chain of views overflows an index.
 _LARGE = 1 << 31
@@ -210,14 +213,18 @@ def unravel(offset: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     return tuple(offset // stride % extent for stride, extent in zip(strides(shape), shape, strict=True))
 
 
-@functools.lru_cache(maxsize=1 << 14)
 def digit(offset: Expr, axis: Expr) -> int | None:
     """The stride s for which `offset // s % axis.extent` is `axis`, if there is one.
 
     Each value of the axis then has a slice of the buffer to itself, whatever the other atoms are.
     """
-    stride = terms(offset)[0].get(axis, 0)
-    return stride if stride > 0 and offset // stride % axis.extent is axis else None
+    if axis not in offset.axes:
+        return None
+    known = _digits.setdefault(offset, {})
+    if axis.serial not in known:
+        stride = terms(offset)[0].get(axis, 0)
+        known[axis.serial] = stride if stride > 0 and offset // stride % axis.extent is axis else None
+    return known[axis.serial]
 
 
 def common_digit(offsets: Iterable[Expr], axis: Expr) -> int | None:
