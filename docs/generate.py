@@ -51,7 +51,8 @@ def _limits():
         "`top_k`": f"the axis has at most {limits.SORT_LENGTH} elements; "
         f"or k is at most {limits.TOP_PASSES} and the type has at most 32 bits",
         "`cholesky`, `lu`, `triangular_solve`": f"no side is above {limits.MATRIX_SIDE}",
-        "`scan`, `while`, `cond`": "its whole body is. Otherwise the body has groups of its own",
+        "`scan`, `while`, `cond`": "its whole body is, and has at most "
+        f"{limits.GROUP_EQUATIONS:,} operations. Otherwise the body has groups of its own",
     }
     return "\n".join(f"| {operation} | {rule} |" for operation, rule in rules.items())
 
@@ -85,7 +86,9 @@ These are compiled from plain JAX code in place of XLA's routine: {_names(DECOMP
 |---|---|
 {_limits()}
 
-`backend="auto"` also leaves to XLA a group that is too small to gain, or that has more than
+A group with more than {limits.PIECE_EQUATIONS:,} operations or {limits.PIECE_RESULTS} results is cut \
+into pieces, where the least has to be stored.
+`backend="auto"` leaves to XLA a group that is too small to gain, or that cannot be cut below \
 {limits.GROUP_EQUATIONS:,} operations.
 
 ## Other primitives

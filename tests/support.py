@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import cinnjax
+from cinnjax.frontend import limits
 from cinnjax.runtime import machine
 
 ROOT = Path(__file__).parents[1]
@@ -48,6 +49,11 @@ def host_with(vector_bits=None, threads=None, l2_bytes=None):
     """Functions first lowered in this block are compiled for `cpu_with` the same arguments."""
     with mock.patch.object(machine, "detect", return_value=cpu_with(vector_bits, threads, l2_bytes)):
         yield
+
+
+def pieces_of(equations):
+    """In this block, groups are cut into pieces of at most so many equations."""
+    return mock.patch.object(limits, "PIECE_EQUATIONS", equations)
 
 
 # Running our kernels

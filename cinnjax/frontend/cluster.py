@@ -16,12 +16,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """`operands` are the positions of earlier nodes. `size` is that of the node's results, in bytes."""
+    """`operands` are the positions of earlier nodes. `size` is that of the node's results, in bytes.
+
+    `equations` counts those in the bodies of a loop or branch too.
+    """
 
     supported: bool
     operands: tuple[int, ...]
     size: int = 0
     is_result: bool = False
+    equations: int = 1
 
 
 def phases(nodes: Sequence[Node]) -> list[int]:

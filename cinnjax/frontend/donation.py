@@ -6,15 +6,17 @@ readers are done. So a wrong answer here costs a copy, and an input counts as dy
 
 from __future__ import annotations
 
-import math
+import functools
+import heapq
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 
-from cinnjax.frontend import catalogue
-from cinnjax.frontend.jaxprs import variables
+from cinnjax.frontend import catalogue, limits
+from cinnjax.frontend.jaxprs import size_in_bytes, variables
 
 # XLA gives these the buffer of their operand.
 _SAME_BUFFER = catalogue.RESHAPES | {"optimization_barrier", "sharding_constraint"}
@@ -29,6 +31,7 @@ class Draft:
     equations: tuple[JaxprEqn, ...]
     inputs: tuple[Var, ...]
     outputs: tuple[Var, ...]
+    piece: tuple[int, int]
 
 
 def dying_inputs(
@@ -36,30 +39,35 @@ def dying_inputs(
 ) -> dict[Draft, set[Var]]:
     """For each group, the inputs that the program owns and that nothing reads afterwards.
 
-    Times are positions in `steps`. Each group depends on the one before, so groups run in that order.
+    A set of groups has a bit for each position in `steps`, and -1 is all of them.
     """
-    first_group: dict[Var, float] = defaultdict(lambda: math.inf)  # the first that waits for the value
-    last_read: dict[Var, float] = defaultdict(float, dict.fromkeys(results, math.inf))
+    waiting: dict[Var, int] = defaultdict(int)  # the groups that need the value, however indirectly
+    # The groups by whose start, and by whose end, all reads of the value are over.
+    by_start: dict[Var, int] = defaultdict(lambda: -1, dict.fromkeys(results, 0))
+    by_end: dict[Var, int] = defaultdict(lambda: -1, dict.fromkeys(results, 0))
     readers: dict[Var, int] = defaultdict(int)
     for time, step in reversed(list(enumerate(steps))):
         if isinstance(step, Draft):
-            operands, waits, done = list(step.inputs), float(time), float(time)
+            operands, outputs, itself = list(step.inputs), list(step.outputs), 1 << time
         else:
-            operands = variables(step.invars)
-            waits = min((first_group[v] for v in step.outvars), default=math.inf)
-            done = waits - 0.5
-            if step.primitive.name in _READ_LATE:
-                done = max((last_read[v] for v in step.outvars), default=0) + 0.25
+            operands, outputs, itself = variables(step.invars), list(step.outvars), 0
+        later = done = functools.reduce(operator.or_, (waiting[v] for v in outputs), 0)
+        if not isinstance(step, Draft) and step.primitive.name in _READ_LATE:
+            done = functools.reduce(operator.and_, (by_start[v] for v in outputs), -1)
         for var in operands:
-            first_group[var] = min(first_group[var], waits)
-            last_read[var] = max(last_read[var], done)
+            waiting[var] |= later | itself
+            by_start[var] &= done
+            by_end[var] &= done | itself
             readers[var] += 1
 
     owned = set(given_up)
     dying = {}
     for time, step in enumerate(steps):
         if isinstance(step, Draft):
-            dying[step] = {var for var in step.inputs if var in owned and last_read[var] == time}
+            found = [var for var in step.inputs if var in owned and by_end[var] >> time & 1]
+            if len(step.outputs) > limits.PIECE_RESULTS:  # as a loop's may be, which cannot be cut
+                found = heapq.nlargest(limits.PIECE_RESULTS, found, size_in_bytes)
+            dying[step] = set(found)
             owned.update(step.outputs)
         elif step.primitive.name in _SAME_BUFFER:
             pairs = zip(step.invars, step.outvars, strict=True)

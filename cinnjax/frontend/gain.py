@@ -15,11 +15,9 @@ _READS = frozenset({"dynamic_slice", "gather", "slice"})
 
 def hopeless(group: Group) -> str | None:
     """Why `backend="auto"` leaves `group` to XLA without a closer look, or None."""
-    eqns = list(jaxprs.walk(group.equations))
-    if len(eqns) > limits.GROUP_EQUATIONS:
-        limit = limits.GROUP_EQUATIONS
-        return f"{len(eqns)} operations would take too long to compile (the limit is {limit})"
-    working = [eqn for eqn in eqns if eqn.primitive.name not in _FREE]
+    if reason := support.too_long(group.equations):
+        return reason
+    working = [eqn for eqn in jaxprs.walk(group.equations) if eqn.primitive.name not in _FREE]
     read, written = (max(map(jaxprs.elements, side), default=0) for side in (group.inputs, group.outputs))
     if len(working) <= 1 and all(eqn.primitive.name in _ONE_PASS for eqn in working) and written <= read:
         return "no gain expected: a single cheap operation has nothing to fuse with"

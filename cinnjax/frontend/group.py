@@ -52,7 +52,8 @@ class Refusal:
 class Group:
     """Equations that become one call. `inputs` and `outputs` are variables of the partitioned jaxpr.
 
-    `donated[i]` tells that input `i` is dead afterwards, so that a kernel may overwrite it.
+    `donated[i]` tells that input `i` is dead afterwards, so that a kernel may overwrite it. `piece` is
+    (2, 5) for the second of five pieces that a long group was cut into.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Group:
     outputs: tuple[Var, ...]
     donated: tuple[bool, ...]
     options: Options
+    piece: tuple[int, int]
 
     @functools.cached_property
     def jaxpr(self) -> compat.Jaxpr:

@@ -50,6 +50,10 @@ def walk(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
             yield from walk(body.eqns)
 
 
+def count(eqns: Iterable[JaxprEqn]) -> int:
+    return sum(1 for _ in walk(eqns))
+
+
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 

@@ -34,5 +34,12 @@ COPIED_EQUATIONS = 16
 TINY_WORK = 16_384
 COSTLY_OPERATION = 4  # what an element of a reduction or of an elementary function counts for
 
-# Under "auto", a group with more equations than this goes to XLA at once, as it would compile for too long.
+# A group is cut into pieces of at most so many equations and results. A call may overwrite as many inputs as
+# it may have results: XLA's compile time grows with the cube of their number.
+PIECE_EQUATIONS = 2_000
+PIECE_RESULTS = 256
+CUT_BYTES = 64 << 20  # no cut stores a larger array, unless the group reads or returns one as large
+
+# A loop or branch with more equations than this has its bodies grouped instead. Under "auto", a group that
+# could not be cut below it goes to XLA at once, as it would compile for too long.
 GROUP_EQUATIONS = 10_000

@@ -1,14 +1,14 @@
-"""Cuts a jaxpr into groups: flatten, assign roles, cluster. It is a pure function, and runs nothing."""
+"""Cuts a jaxpr into groups: flatten, assign roles, cluster, split. It is pure, and runs nothing."""
 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from cinnjax.frontend import cluster, compat, donation, jaxprs, roles
+from cinnjax.frontend import cluster, compat, donation, jaxprs, roles, split
 from cinnjax.frontend.compat import Jaxpr
 from cinnjax.frontend.flatten import flatten
 from cinnjax.frontend.group import Group, Partition
@@ -47,7 +47,8 @@ def _partition(
     for step in drafts:
         if isinstance(step, donation.Draft):
             flags = tuple(var in dying[step] for var in step.inputs)
-            steps.append(Group(next(names), step.equations, step.inputs, step.outputs, flags, options))
+            group = Group(next(names), step.equations, step.inputs, step.outputs, flags, options, step.piece)
+            steps.append(group)
             continue
         steps.append(step)
         if (nested := jaxprs.bodies(step)) and not compat.is_placed(step):
@@ -60,8 +61,8 @@ def _partition(
     return Partition(flat, tuple(steps), role.refused, bodies)
 
 
-def _phases(flat: Jaxpr, role: roles.Roles) -> dict[JaxprEqn, int]:
-    """The phase of each equation. That of a follower is the one in which XLA's copy can run."""
+def _phases(flat: Jaxpr, role: roles.Roles) -> dict[JaxprEqn, tuple[int, int]]:
+    """The phase and piece of each equation. That of a follower is the one in which XLA's copy can run."""
     jaxpr, _ = compat.opened(flat)
     results = set(variables(jaxpr.outvars))
     nodes = [cluster.Node(False, (), jaxprs.size_in_bytes(var)) for var in jaxpr.invars]
@@ -74,26 +75,29 @@ def _phases(flat: Jaxpr, role: roles.Roles) -> dict[JaxprEqn, int]:
             if eqn.effects:
                 operands, last_effect = operands + last_effect, (len(nodes),)
             size = sum(map(jaxprs.size_in_bytes, eqn.outvars))
-            nodes.append(
-                cluster.Node(eqn in role.members, operands, size, not results.isdisjoint(eqn.outvars))
-            )
+            is_result = not results.isdisjoint(eqn.outvars)
+            nodes.append(cluster.Node(eqn in role.members, operands, size, is_result, jaxprs.count([eqn])))
             operands = (len(nodes) - 1,)
         origins.update(dict.fromkeys(eqn.outvars, operands))
 
     phase = cluster.phases(nodes)
+    placed = list(zip(phase, split.pieces(nodes, phase), strict=True))
     positions = itertools.count(len(jaxpr.invars))
     phases = {}
     for eqn in jaxpr.eqns:
         if eqn in role.followers:
             ready = max((phase[n] for n in origins[eqn.outvars[0]]), default=0)
-            phases[eqn] = ready + ready % 2
+            phases[eqn] = ready + ready % 2, 0
         else:
-            phases[eqn] = phase[next(positions)]
+            phases[eqn] = placed[next(positions)]
     return phases
 
 
 def _drafts(
-    eqns: Sequence[JaxprEqn], results: Sequence[Var], role: roles.Roles, phases: dict[JaxprEqn, int]
+    eqns: Sequence[JaxprEqn],
+    results: Sequence[Var],
+    role: roles.Roles,
+    phases: dict[JaxprEqn, tuple[int, int]],
 ) -> list[donation.Draft | JaxprEqn]:
     """The steps in order. They are built last to first, so that each yields only what a later one reads."""
     by_phase = defaultdict(list)
@@ -103,7 +107,8 @@ def _drafts(
 
     steps: list[donation.Draft | JaxprEqn] = []
     needed = set(results)
-    for phase, positions in sorted(by_phase.items(), reverse=True):
+    pieces = Counter(phase for phase, _ in by_phase)
+    for (phase, piece), positions in sorted(by_phase.items(), reverse=True):
         here = [eqns[i] for i in positions]
         if phase % 2:
             copied = jaxprs.ancestors((atom for eqn in here for atom in eqn.invars), follower.get, eqns)
@@ -112,9 +117,8 @@ def _drafts(
             inputs = tuple(
                 dict.fromkeys(v for eqn in equations for v in variables(eqn.invars) if v not in made)
             )
-            steps.append(
-                donation.Draft(equations, inputs, tuple(v for e in here for v in e.outvars if v in needed))
-            )
+            outputs = tuple(v for eqn in here for v in eqn.outvars if v in needed)
+            steps.append(donation.Draft(equations, inputs, outputs, (piece + 1, pieces[phase])))
             needed.update(inputs)
             continue
         for eqn in reversed(here):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -42,6 +42,12 @@ def loops(eqn: JaxprEqn) -> bool:
     if name not in catalogue.SUPPORTED:
         return _lowered(eqn).has_loop
     return catalogue.SUPPORTED[name] == "loop" and name != "cond"
+
+
+def too_long(eqns: Iterable[JaxprEqn]) -> str | None:
+    if (count := jaxprs.count(eqns)) <= limits.GROUP_EQUATIONS:
+        return None
+    return f"{count} operations would take too long to compile as one (the limit is {limits.GROUP_EQUATIONS})"
 
 
 def _reason(eqn: JaxprEqn, options: Options, platform: str) -> str | None:
@@ -177,6 +183,11 @@ def _matrix(eqn: JaxprEqn, platform: str) -> str | None:
     if side <= limits.MATRIX_SIDE:
         return None
     return f"a library call (a matrix of side {side}; the limit is {limits.MATRIX_SIDE})"
+
+
+@_shape_rule(*jaxprs.CONTROL_FLOW)
+def _control_flow(eqn: JaxprEqn, platform: str) -> str | None:
+    return too_long([eqn])
 
 
 @_shape_rule("scatter")

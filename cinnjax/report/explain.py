@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from cinnjax import api
-from cinnjax.frontend import compat, group, jaxprs
+from cinnjax.frontend import compat, group, jaxprs, limits
 from cinnjax.frontend.group import Group, Partition, source_of
 from cinnjax.frontend.rewrite import Decision, decide
 from cinnjax.report import back_ends, calls, sources
@@ -69,13 +69,18 @@ def _group(g: Group, decision: Decision[back_ends.Described]) -> GroupReport:
         name=g.name,
         kind=g.kind,
         backend="native" if decision.code else "xla",
-        reason=code.verdict,
+        reason=code.verdict + _cut(*g.piece),
         declined=decision.outcome in ("declined", "failed"),
         kernels=code.kernels,
         scratch_bytes=code.scratch_bytes,
         group=g,
         _stablehlo=functools.partial(_stablehlo, g, jax.config.jax_enable_x64),
     )
+
+
+def _cut(piece: int, pieces: int) -> str:
+    sizes = f"{limits.PIECE_EQUATIONS} operations or {limits.PIECE_RESULTS} results"
+    return f"; piece {piece} of {pieces} of a group with over {sizes}" if pieces > 1 else ""
 
 
 def _stablehlo(g: Group, x64: bool) -> str:

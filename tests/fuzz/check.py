@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from cinnjax import pipeline
+from cinnjax.frontend import limits
 from cinnjax.ir.loops import For, Kind, While, statements
 from tests.fuzz.guard import guarded
 from tests.fuzz.program import kind_of
 from tests.fuzz.reference import evaluate
-from tests.support import assert_equal, host_with, left_to_xla, lower_natively
+from tests.support import assert_equal, host_with, left_to_xla, lower_natively, pieces_of
 
 
 def data(shape, dtype, bound, seed, wild=False):
@@ -35,7 +36,9 @@ def data(shape, dtype, bound, seed, wild=False):
     )
 
 
-def check(program, inputs, *, backend, x64, vector_bits, threads, guard, l2_bytes=None, donate=()):
+def check(
+    program, inputs, *, backend, x64, vector_bits, threads, guard, l2_bytes=None, piece=None, donate=()
+):
     """Raises if cinnjax and JAX differ. Returns words for what was reached.
 
     One of "all", "some" and "none" tells how much ran on our kernels, and the others name their schedules.
@@ -46,6 +49,7 @@ def check(program, inputs, *, backend, x64, vector_bits, threads, guard, l2_byte
         jitted = jax.jit(program)  # so that the compiler and the reference share one trace
         with (
             host_with(vector_bits, threads, l2_bytes),
+            pieces_of(piece or limits.PIECE_EQUATIONS),
             guarded() if guard else contextlib.nullcontext(),
             _schedules() as reached,
         ):

@@ -41,6 +41,8 @@ def generate(rng, backend="native", guard_percent=50):
         # Small caches make arrays of a modest size take the schedules of large ones.
         "l2_bytes": scope.choose(1 << 20, 1 << 20, 1 << 17, 1 << 14),
         "guard": scope.chance(guard_percent),
+        # Short pieces make a small program be cut as a long one is.
+        "piece": scope.choose(3, 8, 20) if scope.chance(10) else None,
     }
     outputs = tuple(dict.fromkeys([last, *others]))
     return Program(tuple(scope.inputs), tuple(scope.statements), outputs, frozenset(donated), options)

@@ -5,6 +5,7 @@ No operation may tell the zeros or the NaNs apart, as the reference does not kee
 """
 
 import math
+import string
 
 from tests.fuzz.scope import SMALL, exact_up_to, require
 
@@ -345,7 +346,7 @@ def convolve(s, x):
 def product(s, x):
     axis = s.axis(x)
     terms = x.shape[axis]
-    left = "abcdef"[: x.rank]
+    left = string.ascii_lowercase[: x.rank]
     batch = [other for other in range(x.rank) if other != axis and s.chance(40)]
     extents = {left[other]: x.shape[other] for other in (*batch, axis)}
     if s.chance(50):

@@ -1,0 +1,104 @@
+"""Cuts a long group into pieces of bounded size, so that compile time grows linearly with the program.
+
+Nesting stages, LLVM's work on one function, and XLA's on one call's aliases all grow faster than that. What
+crosses a cut has to be stored, so the cuts go where the fewest bytes are live.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from cinnjax.frontend import limits
+from cinnjax.frontend.cluster import Node
+
+# What passing any value from one call to another costs, in bytes.
+_HANDOVER = 256
+
+
+def pieces(nodes: Sequence[Node], phases: Sequence[int]) -> list[int]:
+    """For each node, the number of its piece within its group. A piece needs no later one."""
+    groups, stored = defaultdict(list), set()
+    for n, node in enumerate(nodes):
+        stored.update([n] if node.is_result else [], [x for x in node.operands if phases[x] != phases[n]])
+        if node.supported:
+            groups[phases[n]].append(n)
+    numbers = [0] * len(nodes)
+    for members in groups.values():
+        for number, piece in enumerate(_Group(nodes, members, stored).pieces()):
+            for n in piece:
+                numbers[n] = number
+    return numbers
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """`stored` has the nodes whose results are in memory however the groups are cut."""
+
+    nodes: Sequence[Node]
+    members: list[int]
+    stored: Collection[int]
+
+    def pieces(self) -> list[list[int]]:
+        if sum(map(self.weight, self.members)) <= limits.PIECE_EQUATIONS:
+            return [self.members]
+        return min((list(self.cut(order)) for order in (self.members, self.by_result())), key=self.traffic)
+
+    def weight(self, n: int) -> float:
+        """A loop cannot be cut, so however long it is, it leaves room for what comes before and after."""
+        share = limits.PIECE_EQUATIONS / limits.PIECE_RESULTS * (n in self.stored)
+        return max(min(self.nodes[n].equations, limits.PIECE_EQUATIONS / 4), share)
+
+    def by_result(self) -> list[int]:
+        """One result after another. It untangles steps that were each mapped over a tree of arrays."""
+        order, waiting = [], set(self.members)
+        stack = [(n, False) for n in self.members]
+        while stack:
+            n, is_ready = stack.pop()
+            if is_ready:
+                order.append(n)
+            elif n in waiting:
+                waiting.remove(n)
+                stack += [(n, True), *((x, False) for x in self.nodes[n].operands)]
+        return order
+
+    def cut(self, order: list[int]) -> Iterator[list[int]]:
+        """A piece has from half the limit to all of it, or more if it may not be cut there."""
+        prices = self.prices(order)
+        weights = [0, *itertools.accumulate(map(self.weight, order))]
+        start, best = 0, 0
+        for end in range(1, len(order) + 1):
+            if weights[end] - weights[start] > limits.PIECE_EQUATIONS and best > start:
+                yield order[start:best]
+                start = best
+            is_long = weights[end] - weights[start] >= limits.PIECE_EQUATIONS / 2
+            if is_long and prices[end] < math.inf and (best == start or prices[end] <= prices[best]):
+                best = end
+        yield order[start:]
+
+    def prices(self, order: list[int]) -> list[float]:
+        """The bytes that a cut before each position would move, or infinity if one array is too large."""
+        first, last = dict[int, int](), dict[int, int]()
+        for position, n in enumerate(order):
+            for x in (n, *self.nodes[n].operands):
+                first.setdefault(x, position)
+                last[x] = position
+        largest = max([limits.CUT_BYTES, *(self.nodes[x].size for x in first if x in self.stored)])
+        moved, barred = [0] * (len(order) + 1), [0] * (len(order) + 1)
+        for x in first:
+            for position, sign in (first[x] + 1, 1), (last[x] + 1, -1):
+                moved[position] += sign * self.price(x)
+                barred[position] += sign * (self.nodes[x].size > largest)
+        totals = zip(itertools.accumulate(moved), itertools.accumulate(barred), strict=True)
+        return [math.inf if is_barred else price for price, is_barred in totals]
+
+    def price(self, n: int) -> int:
+        """A value that is stored anyway only has to be read again."""
+        return (self.nodes[n].size + _HANDOVER) * (1 if n in self.stored else 2)
+
+    def traffic(self, pieces: list[list[int]]) -> int:
+        needs = ({x for n in piece for x in self.nodes[n].operands}.difference(piece) for piece in pieces)
+        return sum(self.price(x) for inputs in needs for x in inputs)
