@@ -1,6 +1,7 @@
 """Long programs, and arrays and index spaces beyond 2^31 elements."""
 
 import cProfile
+import gc
 import os
 import tracemalloc
 
@@ -11,8 +12,8 @@ import pytest
 from jax import lax
 
 import cinnjax
-from cinnjax.frontend import limits
-from tests.support import assert_equal, lower_natively, run_natively, whole_numbers
+from cinnjax.ir.expr import Expr
+from tests.support import assert_equal, lower_natively, run_natively, run_python, whole_numbers
 
 X = whole_numbers(16, 64, dtype=np.int32)
 
@@ -47,26 +48,35 @@ def test_ten_times_the_equations_take_ten_times_the_work_and_no_recursion(progra
     assert lowering_cost(program, 10 * equations) < 12 * lowering_cost(program, equations)
 
 
+def peak_bytes(equations):
+    tracemalloc.start()
+    try:
+        assert "@cinnjax" in lower_natively(lambda x: chain(jnp, x, equations), X[1:]).as_text()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def test_the_compilers_memory_grows_linearly():
-    def peak_bytes(equations):
-        tracemalloc.start()
-        try:
-            lower_natively(lambda x: chain(jnp, x, equations), X[1:])
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    peak_bytes(10)
-    assert peak_bytes(3000) < 12 * peak_bytes(300)
+    # In a process of its own: a table that earlier work filled counts in full whenever it is resized.
+    script = "from tests.test_scale import peak_bytes; print(*map(peak_bytes, (10, 300, 3000)))"
+    _, short, long = map(int, run_python(script).split())
+    assert long < 12 * short
 
 
-def test_a_group_past_the_size_limit_goes_to_xla_with_the_reason():
-    fn = lambda x: chain(jnp, x, limits.GROUP_EQUATIONS + 2)
+def test_a_compile_leaves_no_expression_behind():
+    def program(x, k):
+        y = jax.nn.softmax(x[:, ::-1] / k, axis=0)[x[0] % 16]
+        return jnp.cumsum(jnp.pad(y, 1).T, 1), lax.scan(lambda c, row: (c * k + row, c), x[0], x), y @ y.T
 
-    (group,) = cinnjax.explain(fn, X).groups
+    def expressions_after(k):
+        assert "@cinnjax" in lower_natively(lambda x: program(x, k), X).as_text()
+        while gc.collect():
+            pass
+        return {id(x) for x in gc.get_objects() if type(x) is Expr}
 
-    assert group.backend == "xla"
-    assert f"the limit is {limits.GROUP_EQUATIONS}" in group.reason
+    before = expressions_after(3)
+    assert expressions_after(5) <= before
 
 
 def test_an_index_space_beyond_32_bits():

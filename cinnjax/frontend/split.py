@@ -21,7 +21,7 @@ _HANDOVER = 256
 
 def pieces(nodes: Sequence[Node], phases: Sequence[int]) -> list[int]:
     """For each node, the number of its piece within its group. A piece needs no later one."""
-    groups, stored = defaultdict(list), set()
+    groups, stored = defaultdict(list), set[int]()
     for n, node in enumerate(nodes):
         stored.update([n] if node.is_result else [], [x for x in node.operands if phases[x] != phases[n]])
         if node.supported:
