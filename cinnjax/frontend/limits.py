@@ -33,6 +33,9 @@ COPIED_EQUATIONS = 16
 # Under "auto", a loop-free group with fewer element operations than this cannot win back the cost of a call.
 TINY_WORK = 16_384
 COSTLY_OPERATION = 4  # what an element of a reduction or of an elementary function counts for
+# With so many reductions and products, or equations of any kind, it can: XLA pays for each of its kernels.
+MANY_REDUCTIONS = 32
+MANY_EQUATIONS = 800
 
 # A group is cut into pieces of at most so many equations and results. A call may overwrite as many inputs as
 # it may have results: XLA's compile time grows with the cube of their number.

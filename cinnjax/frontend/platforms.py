@@ -13,7 +13,7 @@ import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from cinnjax.frontend import compat
+from cinnjax.frontend import compat, gain
 from cinnjax.frontend.group import Group
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _cpu_unserved() -> str | None:
 def _cpu_compile(group: Group, module: ir.Module) -> compat.Rule:
     from cinnjax.runtime import cpu
 
-    only_if_faster = group.options.backend == "auto"
+    only_if_faster = gain.in_doubt(group, "cpu")
     call = cpu.prepare(module, name=group.name, donated=group.donated, only_if_faster=only_if_faster)
     return functools.partial(_cpu_call, call.target, call.scratch_bytes, call.aliases)
 
@@ -75,7 +75,7 @@ def _cuda_compile(group: Group, module: ir.Module) -> compat.Rule:
     from cinnjax.api import fuse
     from cinnjax.runtime import gpu, gpu_selftest
 
-    only_if_faster = group.options.backend == "auto"
+    only_if_faster = gain.in_doubt(group, "cuda")
     call = gpu.prepare(module, name=group.name, donated=group.donated, only_if_faster=only_if_faster)
     for device in gpu.devices():
         gpu_selftest.require(device, functools.partial(fuse, backend="native"))

@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 
 from cinnjax import kernels, pipeline, pipeline_gpu
 from cinnjax.codegen import llvm
+from cinnjax.frontend import gain
 from cinnjax.frontend.group import Group
 from cinnjax.frontend.platforms import PLATFORMS
 from cinnjax.report import words
@@ -41,23 +42,23 @@ def describer(platform: str) -> Describer | None:
     if platform == "cpu":
         cpu = machine.host()
         hardware = f"{cpu.model}, {cpu.vector_bits}-bit vectors, {words.count(cpu.threads, 'thread')}"
-        return Describer(hardware, PLATFORMS["cpu"].unserved, _once(_cpu))
+        return Describer(hardware, PLATFORMS["cpu"].unserved, _once(_cpu, platform))
     if platform == "cuda":
         # The platform's own answer would run its self-test, and would refuse a machine with no card.
         cards = gpu.devices()
         hardware = f"PTX for {gpu.TARGET.architecture}; {cards[0].device_kind if cards else 'no device here'}"
-        return Describer(hardware, lambda: gpu.unfit(cards) if cards else None, _once(_cuda))
+        return Describer(hardware, lambda: gpu.unfit(cards) if cards else None, _once(_cuda, platform))
     return None
 
 
 def _once(
-    describe: Callable[[ir.Module, tuple[bool, ...], bool], Described],
+    describe: Callable[[ir.Module, tuple[bool, ...], bool], Described], platform: str
 ) -> Callable[[Group, ir.Module], Described]:
     """Equal groups, such as the layers of a model, are compiled once."""
     known: dict[object, Described] = {}
 
     def compile(group: Group, module: ir.Module) -> Described:
-        settings = group.donated, group.options.backend == "auto"
+        settings = group.donated, gain.in_doubt(group, platform)
         if (key := (str(module), settings)) not in known:
             known[key] = describe(module, *settings)
         return known[key]

@@ -322,3 +322,32 @@ def test_carries_may_be_overwritten_but_not_constants_or_slices():
 def test_hopeless_groups(fn, size, reason):
     verdict = gain.hopeless(*partition_of(fn, array(size)).groups)
     assert verdict is None if reason is None else reason in verdict
+
+
+def normalised(x, times):
+    for k in range(times):
+        x = x / jnp.linalg.norm(x) + k
+    return x
+
+
+def stepped(x, times):
+    for _ in range(times):
+        x = x + jnp.roll(x, 1) * 0.01
+    return x
+
+
+@pytest.mark.parametrize(
+    "fn, is_ours",
+    [
+        (lambda x: normalised(x, 4), False),
+        (lambda x: normalised(x, 40), True),
+        (lambda x: stepped(x, 20), False),
+        (lambda x: stepped(x, 250), True),
+        (lambda x: jnp.linalg.solve(jnp.outer(x, x) + jnp.eye(4), x), True),
+    ],
+)
+def test_tiny_arrays_are_ours_where_xla_takes_many_steps(fn, is_ours):
+    x, fused = np.float32([1, 2, 3, 4]), cinnjax.fuse(fn)
+    assert ("custom_call @cinnjax" in fused.lower(x).as_text()) == is_ours
+    assert [g.backend for g in cinnjax.explain(fused, x).groups] == ["native" if is_ours else "xla"]
+    assert_close(fused(x), fn(x), rtol=1e-5)
