@@ -12,7 +12,6 @@ from cinnjax.ir.expr import axis
 from cinnjax.ir.loops import (
     Alloc,
     Body,
-    Fold,
     For,
     Kind,
     Program,
@@ -29,7 +28,7 @@ from cinnjax.schedule import products, reshape
 from cinnjax.schedule.columns import by_columns
 from cinnjax.schedule.cost import Planner, traffic
 from cinnjax.schedule.lanes import Tail, Tiling, in_lanes
-from cinnjax.schedule.privatise import Shared, privatise, shared_folds
+from cinnjax.schedule.privatise import Shared, longest_chain, privatise, shared_folds
 from cinnjax.schedule.tiling import choose_tiling
 from cinnjax.schedule.transpose import through_tiles
 from cinnjax.schedule.unroll import unroll
@@ -169,7 +168,7 @@ class _Scheduler:
     ) -> Body:
         """Cuts a long sum into blocks, each with its own accumulators, so that it does not drift."""
         sums = _drifting(loop)
-        chain = max([_chain(loop.body, found.fold) for found in sums], default=1)
+        chain = longest_chain(loop.body, sums, 2 * _LONGEST_SUM)
         length = (tiling.lanes if tiling else 1) * max(1, _LONGEST_SUM // chain)
         if not sums or loop.trips <= 2 * length:
             return self.in_registers(loop, tiling, worth, has_lanes)
@@ -221,14 +220,3 @@ def _whole_tiles(loop: For, tiling: Tiling | None) -> tuple[For, Body]:
     (main,) = reshape.piece(loop, 0, loop.axis.extent - rest)
     assert isinstance(main, For)
     return main, reshape.piece(loop, loop.axis.extent - rest, loop.axis.extent)
-
-
-def _chain(body: Body, fold: Fold) -> int:
-    """How many items one run of `body` adds to each of the fold's accumulators, unless a block ends first."""
-    for stmt in body:
-        if fold.accumulators[0].attr in stmt.writes:
-            trips = 1
-            if isinstance(stmt, For) and stmt.axis not in fold.accumulators[0].args[0].axes:
-                trips = stmt.trips if stmt.trips <= 2 * _LONGEST_SUM else 1
-            return trips * max([_chain(inner, fold) for inner in stmt.bodies], default=1)
-    return 1

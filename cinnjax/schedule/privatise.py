@@ -66,6 +66,24 @@ def shared_folds(loop: For) -> list[Shared]:
     return found
 
 
+def longest_chain(body: Body, sums: Sequence[Shared], most_trips: float = math.inf) -> int:
+    """How many items one run of `body` adds to one accumulator of `sums`.
+
+    A loop of over `most_trips` counts once, as it is to get accumulators of its own.
+    """
+
+    def chain(body: Body, total: Buffer) -> int:
+        longest = 1
+        for stmt in body:
+            if total in stmt.writes:
+                repeats = isinstance(stmt, For) and stmt.axis not in stmt.writes[total][0].axes
+                trips = stmt.trips if isinstance(stmt, For) and repeats and stmt.trips <= most_trips else 1
+                longest = max([longest, *[trips * chain(inner, total) for inner in stmt.bodies]])
+        return longest
+
+    return max([chain(body, found.fold.accumulators[0].attr) for found in sums], default=1)
+
+
 @dataclass(frozen=True, slots=True)
 class Privatised:
     allocs: Body

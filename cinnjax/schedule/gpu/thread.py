@@ -16,7 +16,6 @@ from cinnjax.ir.loops import (
     Kind,
     Stmt,
     Store,
-    While,
     allocated,
     bottom_up,
     rewritten,
@@ -26,7 +25,7 @@ from cinnjax.ir.rewrite import rewriter
 from cinnjax.schedule import reshape
 from cinnjax.schedule.cost import size
 from cinnjax.schedule.gpu.statements import Barrier, Stores
-from cinnjax.schedule.privatise import privatise, shared_folds
+from cinnjax.schedule.privatise import longest_chain, privatise, shared_folds
 
 # A loop is written out if it has at most so many trips, and comes to at most so many instructions.
 _UNROLLED = ((4, 2400), (16, 1200), (32, 200))
@@ -101,8 +100,7 @@ def _in_blocks(stmt: Stmt, private: Collection[Buffer]) -> Body:
         and all(atom.op == "axis" for atom in found.atoms)
         and (alone or found.fold.accumulators[0].attr in private)
     ]
-    chain = max([_chain(stmt.body, found.fold.accumulators[0].attr) for found in sums], default=1)
-    length = max(2, _LONGEST_SUM // chain)
+    length = max(2, _LONGEST_SUM // longest_chain(stmt.body, sums))
     if not sums or stmt.trips <= 2 * length:
         return (stmt,)
     outer, inner = reshape.blocks(stmt, length)
@@ -125,17 +123,6 @@ def _fixed_guards(loop: For) -> dict[Stmt, Expr]:
                 guard &= ~stmt.condition if arm else stmt.condition
             guards.update(dict.fromkeys(body, guard))
     return guards
-
-
-def _chain(body: Body, total: Buffer) -> int:
-    """At most how many items one run of `body` adds to an element of `total`."""
-    longest = 1
-    for stmt in body:
-        if total in stmt.writes and isinstance(stmt, For | If | While):
-            repeats = isinstance(stmt, For) and stmt.axis not in stmt.writes[total][0].axes
-            trips = stmt.trips if isinstance(stmt, For) and repeats else 1
-            longest = max(longest, *[trips * _chain(inner, total) for inner in stmt.bodies])
-    return longest
 
 
 def stack_overflow(body: Body) -> list[Buffer]:
