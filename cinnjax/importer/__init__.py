@@ -5,7 +5,7 @@ import math
 from jaxlib.mlir import ir
 
 from cinnjax.errors import Declined
-from cinnjax.importer import control, maps, reductions, sorting, updates, views, windows
+from cinnjax.importer import control, convolutions, maps, reductions, sorting, updates, views, windows
 from cinnjax.importer.builder import RULES, Builder, Tensor
 from cinnjax.importer.reader import read
 from cinnjax.ir.buffers import Buffer
@@ -14,6 +14,7 @@ from cinnjax.ir.graph import Graph
 __all__ = [
     "RULES",
     "control",
+    "convolutions",
     "import_module",
     "maps",
     "reductions",

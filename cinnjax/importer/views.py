@@ -126,15 +126,19 @@ def _rolled(b: Builder, op: Op, d: int) -> Tensor | None:
 @imports("concatenate")
 def _concatenate(b: Builder, op: Op, *operands: Tensor) -> Tensor:
     d, pieces = op.integer("dimension"), [x for x in operands if x.size]
+    return (len(pieces) > 1 and _rolled(b, op, d)) or concatenate(b, pieces, d)
+
+
+def concatenate(b: Builder, pieces: Sequence[Tensor], d: int) -> Tensor:
+    """No piece may be empty."""
     if len(pieces) == 1:
         return pieces[0]
-    if rolled := _rolled(b, op, d):
-        return rolled
-    starts = list(itertools.accumulate([x.shape[d] for x in pieces[:-1]], initial=0))
+    *starts, length = itertools.accumulate([x.shape[d] for x in pieces], initial=0)
+    shape = (*pieces[0].shape[:d], length, *pieces[0].shape[d + 1 :])
     if len(pieces) > _MOST_PIECES:
         result = None
         for x, start in zip(pieces, starts, strict=True):
-            result = place(b, result, op.shape, x, [const(start * (n == d)) for n in range(len(op.shape))])
+            result = place(b, result, shape, x, [const(start * (n == d)) for n in range(len(shape))])
         assert result is not None
         return result
 
@@ -148,4 +152,4 @@ def _concatenate(b: Builder, op: Op, *operands: Tensor) -> Tensor:
             value = select(at[d] < start, values.pop(), value)
         return value
 
-    return b.compute(op.shape, element, pieced=True)
+    return b.compute(shape, element, pieced=True)

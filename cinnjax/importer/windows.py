@@ -1,4 +1,4 @@
-"""Sliding windows: pooling, its gradient, and convolutions. Each reduces the taps of a padded view."""
+"""Sliding windows: pooling and its gradient. Each reduces the taps of a padded view."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxlib.mlir.dialects import stablehlo
-
 from cinnjax.importer.builder import Builder, Indices, Tensor, imports
-from cinnjax.importer.combining import accumulator_type, recognise
-from cinnjax.importer.maps import cast
+from cinnjax.importer.combining import recognise
 from cinnjax.importer.prefixes import prefix
 from cinnjax.importer.reader import Op
 from cinnjax.importer.reductions import accumulating, finished, reduce
@@ -24,11 +21,11 @@ from cinnjax.ir.index import Shape, clamp, ravel, within
 from cinnjax.ir.rewrite import call
 
 # A window of so few taps is written out as a map.
-_FEW_TAPS = 9
+FEW_TAPS = 9
 
 
 @dataclass(frozen=True, slots=True)
-class _Window:
+class Window:
     """For each dimension. `spreads` space out the operand's elements, and `dilations` the window's taps."""
 
     sizes: Shape
@@ -46,12 +43,12 @@ class _Window:
         return pad(b, x, fill, tuple(index.attr + 1 for index in last), self.lows, self.spreads)
 
 
-def _window(
+def read_window(
     op: Op, sizes: Shape, spreads: str = "base_dilations", dilations: str = "window_dilations"
-) -> _Window:
+) -> Window:
     ones = (1,) * len(sizes)
     lows = op.integers("padding", (0, 0) * len(sizes))[::2]
-    return _Window(
+    return Window(
         sizes,
         op.integers("window_strides", ones),
         lows,
@@ -62,7 +59,7 @@ def _window(
 
 @imports("reduce_window")
 def _reduce_window(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
-    window, combiner = _window(op, op.integers("window_dimensions")), recognise(op.regions[0])
+    window, combiner = read_window(op, op.integers("window_dimensions")), recognise(op.regions[0])
     arrays, inits = accumulating(b, combiner, operands)
     # Padding is the initial value again, which changes nothing only if that is an identity.
     neutral = not combiner.merge or all(
@@ -77,10 +74,10 @@ def _reduce_window(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
     def item(at: Indices, taps: Indices) -> list[Expr]:
         return [x[window.source(at, taps)] for x in arrays]
 
-    return finished(b, op, reduce(b, op.shape, window.sizes, item, inits, combiner, _FEW_TAPS))
+    return finished(b, op, reduce(b, op.shape, window.sizes, item, inits, combiner, FEW_TAPS))
 
 
-def _prefix_dimension(window: _Window, before: Shape, after: Shape) -> int | None:
+def _prefix_dimension(window: Window, before: Shape, after: Shape) -> int | None:
     """JAX writes a cumulative operation as a window as long as the axis, padded on one side."""
     wide = [d for d, size in enumerate(window.sizes) if size > 1]
     if len(wide) != 1 or before != after or {*window.strides, *window.spreads, *window.dilations} != {1}:
@@ -99,7 +96,7 @@ def _select_and_scatter(b: Builder, op: Op, x: Tensor, source: Tensor, init: Ten
     """Each window picks a tap. Each element gathers from the windows that picked it, so nothing clashes."""
     if not source.size:
         return [b.define(op.shape, init.scalar)]
-    window, keeps = _window(op, op.integers("window_dimensions")), as_function(op.regions[0], "keeps")
+    window, keeps = read_window(op, op.integers("window_dimensions")), as_function(op.regions[0], "keeps")
 
     def choose(old: Expr, old_tap: Expr, new: Expr, new_tap: Expr, inside: Expr) -> list[Expr]:
         takes = inside & ((old_tap < 0) | ~call(keeps, (old, new))[0])
@@ -114,7 +111,7 @@ def _select_and_scatter(b: Builder, op: Op, x: Tensor, source: Tensor, init: Ten
 
     chooser = combiners.Combiner("choose", combiners.function("choose", [x.dtype, I32] * 2 + [BOOL], choose))
     nothing = [const(0, x.dtype), const(-1, I32)]
-    picked = reduce(b, source.shape, window.sizes, candidate, nothing, chooser, _FEW_TAPS)[1]
+    picked = reduce(b, source.shape, window.sizes, candidate, nothing, chooser, FEW_TAPS)[1]
     combiner = recognise(op.regions[1])
     (source,), inits = accumulating(b, combiner, [source, init])
 
@@ -129,54 +126,4 @@ def _select_and_scatter(b: Builder, op: Op, x: Tensor, source: Tensor, init: Ten
         return [select(chosen, source[windows], combiner.identity[0] if combiner.merge else inits[0])]
 
     overlaps = [math.ceil(size / stride) for size, stride in zip(window.sizes, window.strides, strict=True)]
-    return finished(b, op, reduce(b, op.shape, overlaps, share, inits, combiner, _FEW_TAPS))
-
-
-@imports("convolution")
-def _convolution(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
-    if not lhs.size or not rhs.size:
-        return [b.full(op.shape, 0, op.dtype)]
-    n, dtype = stablehlo.ConvDimensionNumbers(op["dimension_numbers"]), accumulator_type(op.dtype)
-
-    def arranged(x: Tensor, order: Sequence[int]) -> Tensor:
-        shape = [x.shape[d] for d in order]
-        return b.view(cast(b, x, dtype), shape, lambda at: [at[order.index(d)] for d in range(len(at))])
-
-    flipped = [
-        d
-        for d, flag in zip(n.kernel_spatial_dimensions, op.integers("window_reversal"), strict=False)
-        if flag
-    ]
-    kernel_order = [n.kernel_output_feature_dimension, n.kernel_input_feature_dimension]
-    rhs = arranged(reverse(b, rhs, tuple(flipped)), kernel_order + n.kernel_spatial_dimensions)
-    spatial = _window(op, rhs.shape[2:], "lhs_dilation", "rhs_dilation")
-    order = [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions]
-
-    def as_stored(batch: int, feature: int, others: Sequence[int]) -> Shape:
-        return tuple((batch, feature, *others)[order.index(d)] for d in range(len(order)))
-
-    # The operand is padded in its own layout, which is the one to keep if the padded array is stored.
-    whole = _Window(
-        as_stored(1, 1, spatial.sizes),
-        as_stored(1, 1, spatial.strides),
-        as_stored(0, 0, spatial.lows),
-        as_stored(1, 1, spatial.spreads),
-        as_stored(1, 1, spatial.dilations),
-    )
-    windows = [op.shape[d] for d in n.output_spatial_dimensions]
-    counts = as_stored(lhs.shape[order[0]], lhs.shape[order[1]], windows)
-    lhs = arranged(whole.padded(b, cast(b, lhs, dtype), const(0, dtype), counts), order)
-    features, depth = rhs.shape[:2]
-
-    def item(at: Indices, taps: Indices) -> list[Expr]:
-        feature = at[n.output_feature_dimension]
-        feature_group = feature // (features // op.integer("feature_group_count"))
-        batch_group = feature // (features // op.integer("batch_group_count"))
-        batch = batch_group * op.shape[n.output_batch_dimension] + at[n.output_batch_dimension]
-        place = spatial.source([at[d] for d in n.output_spatial_dimensions], taps[:-1])
-        return [lhs[(batch, feature_group * depth + taps[-1], *place)], rhs[(feature, taps[-1], *taps[:-1])]]
-
-    combiner = combiners.sum_of_products(dtype)
-    return finished(
-        b, op, reduce(b, op.shape, (*spatial.sizes, depth), item, [const(0, dtype)], combiner, _FEW_TAPS)
-    )
+    return finished(b, op, reduce(b, op.shape, overlaps, share, inits, combiner, FEW_TAPS))
