@@ -17,6 +17,7 @@ import cinnjax
 from cinnjax import importer
 from cinnjax.frontend import catalogue, limits
 from cinnjax.frontend.decompose import DECOMPOSITIONS
+from cinnjax.importer.scalars import EXPRESSION
 from cinnjax.ir.dtypes import ELEMENT_TYPES
 
 DOCS = Path(__file__).parent
@@ -40,13 +41,13 @@ def _limits():
         "`dot_general`, M x K by K x N": f"M or N is at most {limits.THIN_PRODUCT_WIDTH}; "
         f"or K is at most {limits.THIN_PRODUCT_DEPTH}; "
         f"or M K N is at most {limits.SMALL_PRODUCT_MULTIPLIES:,}",
-        "`dot_general` of float32 or float64, on a CPU": "also if one of its three matrices is at most "
-        f"{cached} (half of that if two sides are above {limits.LONG_SIDE:,})",
+        "`dot_general` of float32, float64 or complex, on a CPU": "also if one of its three matrices is "
+        f"at most {cached} (half of that if two sides are above {limits.LONG_SIDE:,})",
         "`conv_general_dilated`": f"an output reads at most {limits.FEW_TAPS} inputs "
         f"({limits.DEPTHWISE_TAPS} if depthwise); or it has at most "
         f"{limits.SMALL_CONVOLUTION_MULTIPLIES:,} multiplies",
-        "`conv_general_dilated` of float32 or float64, on a CPU": "also if it has no groups, and its filters "
-        f"or its result are at most {cached}",
+        "`conv_general_dilated` of float32, float64 or complex, on a CPU": "also if it has no groups, and "
+        f"its filters or its result are at most {cached}",
         "`sort`": f"the axis has at most {limits.SORT_LENGTH} elements. A sort with a payload must be stable",
         "`top_k`": f"the axis has at most {limits.SORT_LENGTH} elements; "
         f"or k is at most {limits.TOP_PASSES} and the type has at most 32 bits",
@@ -68,8 +69,8 @@ Any JAX program runs. This page lists what can run in cinnjax's kernels; the res
 
 ## Types
 
-{", ".join(f"`{dtype.numpy}`" for dtype in ELEMENT_TYPES)}, and JAX's default random keys.
-Shapes must be static. Any rank works, 0 included.
+{", ".join(f"`{dtype.numpy}`" for dtype in ELEMENT_TYPES)}, `complex64`, `complex128`, and JAX's default
+random keys. Shapes must be static. Any rank works, 0 included.
 
 ## Primitives
 
@@ -79,6 +80,8 @@ Shapes must be static. Any rank works, 0 included.
 
 `constant` is a value that the function closes over, and `resize` is `jax.image.resize` along one axis.
 These are compiled from plain JAX code in place of XLA's routine: {_names(DECOMPOSITIONS)}.
+
+On complex numbers, only these are supported: {_names(catalogue.ON_COMPLEX)}.
 
 ## Size limits
 
@@ -96,7 +99,7 @@ into pieces, where the least has to be stored.
 A primitive that this page does not name, such as another library's, is lowered to StableHLO. It is fused if
 it has no side effect, hides no large product or sort, and uses only these operations:
 
-{_names(importer.RULES)}.
+{_names(importer.RULES.keys() - {EXPRESSION})}.
 
 ## Always left to XLA
 
@@ -104,7 +107,8 @@ it has no side effect, hides no large product or sort, and uses only these opera
 |---|---|
 {_rows(catalogue.REFUSED)}
 
-A plain `jit` is inlined. The body of a `shard_map`, or of a `jit` that stays, still gets groups.
+A barrier inside a loop or branch does not keep that from being compiled whole. A plain `jit` is inlined.
+The body of a `shard_map`, or of a `jit` that stays, still gets groups.
 """
 
 

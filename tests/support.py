@@ -117,7 +117,11 @@ def _paired_leaves(got, want):
     for position, (actual, expected) in enumerate(zip(got, want, strict=True)):
         actual, expected = np.asarray(actual), np.asarray(expected)
         assert actual.shape == expected.shape, f"output {position}: {actual.shape}, not {expected.shape}"
-        yield actual, expected, f"output {position}"
+        if np.iscomplexobj(actual):
+            yield actual.real, expected.real, f"output {position}, real part"
+            yield actual.imag, expected.imag, f"output {position}, imaginary part"
+        else:
+            yield actual, expected, f"output {position}"
 
 
 def _widened(array):

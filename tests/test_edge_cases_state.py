@@ -20,6 +20,7 @@ from tests.support import (
     i32,
     native,
     normal,
+    run_natively,
     run_python,
     whole_numbers,
 )
@@ -181,3 +182,15 @@ def test_fork_and_a_cache_filled_with_another_core_count(tmp_path):
 
     cores = os.sched_getaffinity(0)
     assert bits_on(cores) == bits_on({min(cores)}) != ""
+
+
+def test_a_complex_result_takes_the_place_only_of_a_complex_argument():
+    pairs = whole_numbers(300, 2)
+    z = (pairs[:, 0] - 1j * pairs[:, 1]).astype(np.complex64)
+
+    def fn(pairs, z):
+        return lax.complex(pairs[:, 1], pairs[:, 0]), jnp.stack([z.imag, z.real], -1)
+
+    got = run_natively(fn, jnp.array(pairs), jnp.array(z), whole=True, donate_argnums=(0, 1))
+    assert_equal(got, fn(pairs, z))
+    assert_equal(run_natively(lambda z: z * 1j, jnp.array(z), donate_argnums=0), z * 1j)

@@ -13,9 +13,9 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 """From the simplest up. A group has the kind of its least simple equation."""
 
 CHEAP_ARITHMETIC = frozenset(
-    """abs add add_any and ceil clamp convert_element_type eq eq_to floor ge gt integer_pow is_finite le le_to
-    lt lt_to max min mul ne neg not or select_n shift_left shift_right_arithmetic shift_right_logical sign
-    square sub xor""".split()
+    """abs add add_any and ceil clamp complex conj convert_element_type eq eq_to floor ge gt imag integer_pow
+    is_finite le le_to lt lt_to max min mul ne neg not or real select_n shift_left shift_right_arithmetic
+    shift_right_logical sign square sub xor""".split()
 )
 
 RESHAPES = frozenset({"reshape", "squeeze", "random_wrap", "random_unwrap", "pvary"})
@@ -36,6 +36,15 @@ _NAMES: dict[Kind, str] = {
     "loop": "cholesky cond lu lu_pivots_to_permutation random_gamma scan triangular_solve while",
 }
 SUPPORTED: dict[str, Kind] = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+
+ON_COMPLEX = frozenset(
+    """abs add add_any broadcast_in_dim complex concatenate cond conj constant conv_general_dilated
+    convert_element_type cos cumprod cumsum div dot_general dynamic_slice dynamic_update_slice eq exp gather
+    imag integer_pow iota log mul ne neg pad pvary real reduce_prod reduce_sum reduce_window_sum reshape rev
+    scan scatter scatter-add scatter-sub select_n sin slice split sqrt square squeeze stack sub tile transpose
+    unstack while""".split()
+)
+"""Those that are supported on complex numbers too."""
 
 _REFUSED = {
     "a callback": "debug_callback debug_print io_callback pure_callback",

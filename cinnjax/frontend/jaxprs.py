@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from cinnjax.frontend import compat
@@ -88,6 +89,10 @@ def shape(atom: Any) -> tuple[int, ...]:
 
 def dtype(atom: Any) -> Any:
     return atom.aval.dtype
+
+
+def is_complex(atom: Any) -> bool:
+    return bool(jnp.issubdtype(dtype(atom), jnp.complexfloating))
 
 
 def elements(atom: Atom) -> int:

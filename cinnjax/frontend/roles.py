@@ -40,6 +40,7 @@ def assign(jaxpr: compat.Jaxpr, options: Options, platform: str, devices: int) -
     refused |= _beside_products(eqns, results, refused)
     if options.backend == "auto":
         refused |= _beside_maps(eqns, refused) | _folded_constants(eqns, refused)
+        refused = _small_complex_writes(eqns) | refused
 
     members: set[JaxprEqn] = set()
     followers: set[JaxprEqn] = set()
@@ -76,7 +77,7 @@ def _is_large(constant: JaxprEqn) -> bool:
 def _may_contract(eqn: JaxprEqn) -> bool:
     """Copies of a product could differ in their bits, if only one of them became a fused multiply-add."""
     is_product = eqn.primitive.name in ("mul", "square", "integer_pow")
-    return is_product and jnp.issubdtype(jaxprs.dtype(eqn.outvars[0]), jnp.floating)
+    return is_product and jnp.issubdtype(jaxprs.dtype(eqn.outvars[0]), jnp.inexact)
 
 
 def _keeps_its_type(eqn: JaxprEqn) -> bool:
@@ -157,8 +158,7 @@ def _beside_maps(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal]) -> 
 
 
 def _is_map(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    return name in ("complex", "conj", "imag", "real") or catalogue.SUPPORTED.get(name) == "element-wise"
+    return catalogue.SUPPORTED.get(eqn.primitive.name) == "element-wise"
 
 
 def _folded_constants(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal]) -> dict[JaxprEqn, Refusal]:
@@ -175,3 +175,18 @@ def _folded_constants(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal]
                 constants.update(eqn.outvars)
                 folded[eqn] = Refusal(eqn, "it depends on constants alone, which XLA folds")
     return folded
+
+
+def _small_complex_writes(eqns: Sequence[JaxprEqn]) -> dict[JaxprEqn, Refusal]:
+    """We would copy the whole array to take its parts apart, which only a loop's many writes repay."""
+
+    def is_small_write(eqn: JaxprEqn) -> bool:
+        name = eqn.primitive.name
+        if name != "dynamic_update_slice" and not name.startswith("scatter"):
+            return False
+        array, update = eqn.invars[0], eqn.invars[2 if name.startswith("scatter") else 1]
+        return jaxprs.is_complex(array) and elements(array) > 4 * elements(update) + limits.EMBEDDED_ELEMENTS
+
+    reason = "XLA writes a part of a complex array in place"
+    found = (eqn for eqn in eqns if any(map(is_small_write, jaxprs.walk([eqn]))) and not support.loops(eqn))
+    return {eqn: Refusal(eqn, reason) for eqn in found}

@@ -19,20 +19,23 @@ from cinnjax.options import Options
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 
-_DTYPES = frozenset(dtype.numpy for dtype in ELEMENT_TYPES)
+_TILED = frozenset(map(np.dtype, ["float32", "float64", "complex64", "complex128"]))
+_DTYPES = _TILED | {dtype.numpy for dtype in ELEMENT_TYPES}
 _ShapeRule = Callable[[JaxprEqn, str], str | None]
 _SHAPE_RULES: dict[str, _ShapeRule] = {}
 
 
-def obstacle(eqn: JaxprEqn, options: Options, platform: str) -> tuple[JaxprEqn, str] | None:
+def obstacle(
+    eqn: JaxprEqn, options: Options, platform: str, is_nested: bool = False
+) -> tuple[JaxprEqn, str] | None:
     """What keeps `eqn` with XLA, if anything: `eqn` itself or an equation in its bodies, and the reason."""
     # Bodies come first, as a loop has the effects of what it holds, and the user can act only on the latter.
     if eqn.primitive.name in jaxprs.CONTROL_FLOW:
         for _, body in jaxprs.bodies(eqn):
             for inner in body.eqns:
-                if found := obstacle(inner, options, platform):
+                if found := obstacle(inner, options, platform, is_nested=True):
                     return found
-    why = _reason(eqn, options, platform)
+    why = _reason(eqn, options, platform, is_nested)
     return None if why is None else (eqn, why)
 
 
@@ -50,14 +53,15 @@ def too_long(eqns: Iterable[JaxprEqn]) -> str | None:
     return f"{count} operations would take too long to compile as one (the limit is {limits.GROUP_EQUATIONS})"
 
 
-def _reason(eqn: JaxprEqn, options: Options, platform: str) -> str | None:
+def _reason(eqn: JaxprEqn, options: Options, platform: str, is_nested: bool) -> str | None:
     name = eqn.primitive.name
     if eqn.primitive is not constant_p:
         if name in options.deny:
             return "denied by the deny option"
         if options.allow is not None and name not in options.allow:
             return "not listed in the allow option"
-    if name in catalogue.REFUSED:
+    # A barrier ends a group, but not a loop, for which the back half has a barrier of its own.
+    if name in catalogue.REFUSED and not (is_nested and name == "optimization_barrier"):
         return catalogue.REFUSED[name]
     if eqn.effects:
         return "it has side effects, or communicates between devices"
@@ -70,6 +74,8 @@ def _reason(eqn: JaxprEqn, options: Options, platform: str) -> str | None:
         return "it asks for a given tolerance"
     if name not in catalogue.SUPPORTED or not (eqn.primitive is constant_p or _is_well_known(eqn.primitive)):
         return _lowered(eqn).reason
+    if name not in catalogue.ON_COMPLEX and any(map(jaxprs.is_complex, (*eqn.invars, *eqn.outvars))):
+        return "it is not supported on complex numbers"
     return _SHAPE_RULES[name](eqn, platform) if name in _SHAPE_RULES else None
 
 
@@ -129,7 +135,7 @@ def _is_tiled(eqn: JaxprEqn, platform: str, smallest: int) -> bool:
     """Whether register tiles suit a product whose smallest matrix has so many elements."""
     dtypes = {jaxprs.dtype(atom) for atom in (*eqn.invars, *eqn.outvars)}
     is_cached = all(smallest * dtype.itemsize <= limits.CACHED_MATRIX_BYTES for dtype in dtypes)
-    return platform == "cpu" and is_cached and all(dtype in (np.float32, np.float64) for dtype in dtypes)
+    return platform == "cpu" and is_cached and dtypes <= _TILED
 
 
 @_shape_rule("dot_general")

@@ -102,7 +102,10 @@ class _Layout:
     def is_thin(self, product: Product) -> bool:
         """With a few columns and long rows, each sum is best a dot product of its own."""
         is_long = bool(product.depth) and min(product.depth[-1].extent, volume(product.rows)) >= _LONG
-        return is_long and volume(product.columns) < _THIN and is_contiguous(product.left, product.depth[-1])
+        is_dense = (
+            is_long and product.left.op == "load" and 0 < step(product.left.args[0], product.depth[-1]) <= 2
+        )
+        return is_dense and volume(product.columns) < _THIN
 
     def cost(self, node: Reduce, product: Product, innermost: Expr) -> float:
         """In multiply-adds: the elements that are transposed, and the lanes that stay idle."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 
 from cinnjax.fusion.stage import Stage
@@ -19,6 +20,9 @@ _WASTE = 1.5
 
 # What fills no more than this share of the cache is taken to stay there.
 _CACHE_SHARE = 1 / 8
+
+# An innermost axis of so few elements holds one item's parts, as of a pixel or a complex number.
+_FEW_CHANNELS = 4
 
 # Between equally good orders, the strides in so many of the largest buffers decide.
 _TIE_BREAKERS = 4
@@ -60,6 +64,8 @@ def outer_axes(stage: Stage, remaining: Sequence[Expr], cache_bytes: int) -> lis
     def traffic(axis: Expr) -> float:
         if least <= _CACHE_SHARE * cache_bytes or is_product:
             return least
+        if 0 < step(accesses[0][1], axis) * axis.extent <= _FEW_CHANNELS:
+            return math.inf  # it would only repeat the whole problem for each channel
         each = sum(_moved(*access, axes - {axis}) for access in known)
         return least if each <= _CACHE_SHARE * cache_bytes else each * axis.extent
 

@@ -75,17 +75,19 @@ def lower(graph: g.Graph, donated: Sequence[bool], cache_bytes: int, tiles_produ
     outputs = [Buffer(x.dtype, x.size, f"out{n}") for n, x in enumerate(graph.outputs)]
     moves = [move for move in map(_Move, outputs, graph.outputs, graph.output_shapes) if move.target.size]
     stages = lowering.stages(graph.scope) + [lowering.copy(*move) for move in moves]
-    stages, names = copies.into_outputs(copies.postpone(stages), outputs, _reusable(graph, donated, moves))
+    stages, names = copies.into_outputs(copies.postpone(stages), outputs, _reusable(graph, donated, outputs))
     body = nest_stages(lowering.aligned([stages])[0], cache_bytes)
     return Program(graph.inputs, tuple(names.get(output, output) for output in outputs), body)
 
 
-def _reusable(graph: g.Graph, donated: Sequence[bool], moves: Sequence[_Move]) -> list[tuple[Buffer, Buffer]]:
+def _reusable(graph: g.Graph, donated: Sequence[bool], outputs: list[Buffer]) -> list[tuple[Buffer, Buffer]]:
     """Each donated input with each output that could take its place."""
     alike = defaultdict(list)
-    for x, shape in itertools.compress(zip(graph.inputs, graph.input_shapes, strict=True), donated):
-        alike[x.dtype, shape].append(x)
-    return [(x, output) for output, _, shape in moves for x in alike[output.dtype, shape]]
+    for x, kind in itertools.compress(zip(graph.inputs, graph.input_types, strict=True), donated):
+        alike[kind].append(x)
+    return [
+        (x, y) for y, kind in zip(outputs, graph.output_types, strict=True) if y.size for x in alike[kind]
+    ]
 
 
 @dataclass(frozen=True, slots=True)

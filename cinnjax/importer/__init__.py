@@ -7,6 +7,7 @@ from jaxlib.mlir import ir
 from cinnjax.errors import Declined
 from cinnjax.importer import control, convolutions, maps, reductions, sorting, updates, views, windows
 from cinnjax.importer.builder import RULES, Builder, Tensor
+from cinnjax.importer.complexes import apart, together, without_complex
 from cinnjax.importer.reader import read
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.graph import Graph
@@ -28,23 +29,27 @@ __all__ = [
 
 def import_module(module: ir.Module) -> Graph:
     """Raises `Declined` on an operation or type that has no rule."""
-    main = read(module)
+    given = read(module)
+    main = without_complex(given)
     for op in main.walk():
         if op.name not in RULES:
             target = f" to {op['call_target_name']}" if op.name == "custom_call" else ""
             raise Declined(f"{op.raw.name}{target} is not supported")
-    b = Builder()
-    inputs = [
-        Tensor(Buffer(x.dtype, math.prod(x.shape), f"in{n}"), x.shape) for n, x in enumerate(main.params)
-    ]
-    outputs = b.run(main, inputs)
+    b, inputs, arguments = Builder(), list[Buffer](), list[Tensor]()
+    for n, value in enumerate(given.params):
+        shape = (*value.shape, 2) if value.is_complex else value.shape
+        x = Tensor(Buffer(value.dtype, math.prod(shape), f"in{n}"), shape)
+        inputs.append(x.buffer)
+        arguments += apart(b, x) if value.is_complex else [x]
+    parts = iter(b.run(main, arguments))
+    outputs = [together(b, next(parts), next(parts)) if x.is_complex else next(parts) for x in given.yields]
     return Graph(
         b.scope,
-        tuple(x.buffer for x in inputs),
-        tuple(x.shape for x in inputs),
+        tuple(inputs),
         tuple(b.nodes),
         tuple(x.buffer for x in outputs),
         tuple(x.shape for x in outputs),
+        *(tuple((x.dtype, x.shape, x.is_complex) for x in side) for side in (given.params, given.yields)),
     )
 
 

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cinnjax.importer.reader import Region
+from cinnjax.importer.complex_math import FORMULAS
+from cinnjax.importer.reader import Op, Region
 from cinnjax.importer.scalars import PRIMITIVES, as_function, widen
 from cinnjax.ir import combiners
 from cinnjax.ir.combiners import Combiner
-from cinnjax.ir.dtypes import F32, DType
-from cinnjax.ir.expr import Expr, Function, apply, select
+from cinnjax.ir.dtypes import F32, F64, DType
+from cinnjax.ir.expr import Expr, Function, apply, const, select
 
 
 def accumulator_type(dtype: DType) -> DType:
     return F32 if dtype.is_narrow else dtype
+
+
+def product_type(op: Op) -> DType:
+    """What a product is computed in. A lesser type for its result rounds the sums, not the factors."""
+    dtypes = [value.dtype for value in (*op.results, *op.operands)]
+    return accumulator_type(max(dtypes, key=lambda dtype: (dtype.is_float, dtype.bits)))
 
 
 def simple_op(region: Region) -> str | None:
@@ -32,6 +39,10 @@ def recognise(region: Region, inits: Sequence[Expr] = (), counting: bool = False
     if name := simple_op(region):
         return combiners.simple(name, accumulator_type(region.params[0].dtype))
     function = as_function(region, "combine")
+    dtype = region.params[0].dtype
+    are_pairs = dtype in (F32, F64) and [x.dtype for x in function.params] == [dtype] * 4
+    if are_pairs and function.results == FORMULAS["multiply"](*function.params):
+        return Combiner("complex product", function, function, (const(1, dtype), const(0, dtype)))
     if len(inits) == 2 and all(init.op == "const" for init in inits) and inits[1].dtype.is_integer:
         for greatest in (True, False):
             if function.results == _jax_arg_extreme(function, greatest):

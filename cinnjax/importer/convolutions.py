@@ -14,7 +14,7 @@ from typing import TypeVar
 from jaxlib.mlir.dialects import stablehlo
 
 from cinnjax.importer.builder import Builder, Indices, Tensor, imports
-from cinnjax.importer.combining import accumulator_type
+from cinnjax.importer.combining import product_type
 from cinnjax.importer.maps import cast
 from cinnjax.importer.reader import Op
 from cinnjax.importer.reductions import finished, reduce
@@ -48,7 +48,7 @@ class _Convolution:
 def _convolution(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
     if not lhs.size or not rhs.size:
         return [b.full(op.shape, 0, op.dtype)]
-    n, dtype = stablehlo.ConvDimensionNumbers(op["dimension_numbers"]), accumulator_type(op.dtype)
+    n, dtype = stablehlo.ConvDimensionNumbers(op["dimension_numbers"]), product_type(op)
     space = n.kernel_spatial_dimensions
     flipped = tuple(d for d, flag in zip(space, op.integers("window_reversal"), strict=False) if flag)
     filter_axes = (n.kernel_output_feature_dimension, n.kernel_input_feature_dimension, *space)

@@ -10,6 +10,7 @@ from cinnjax.importer.scalars import SCALAR_RULES, constant_data
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import UNSIGNED, DType
 from cinnjax.ir.expr import Expr, bitcast, const, convert
+from cinnjax.ir.graph import position
 
 
 def cast(b: Builder, x: Tensor, dtype: DType) -> Tensor:
@@ -26,6 +27,14 @@ def _constant(b: Builder, op: Op) -> Tensor:
     data = constant_data(op)
     table = Buffer(op.dtype, data.size, "table", data)
     return b.define(op.shape, table[0]) if data.size == 1 else Tensor(table, op.shape)
+
+
+@imports("optimization_barrier")
+def _barrier(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
+    """Copies that hide where they came from, so no work is shared across them and no product contracted."""
+    return [
+        Tensor(b.define(x.shape, x.flat(position(x.size))).buffer, x.shape) if x.size else x for x in operands
+    ]
 
 
 @imports("iota")

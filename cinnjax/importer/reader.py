@@ -15,27 +15,35 @@ from cinnjax.ir.index import Shape
 _DTYPES = {"i1": BOOL, "f16": F16, "bf16": BF16, "f32": F32, "f64": F64}
 _DTYPES |= {f"i{bits}": dtype for bits, dtype in SIGNED.items()}
 _DTYPES |= {f"ui{bits}": dtype for bits, dtype in UNSIGNED.items()}
+_COMPLEX = {"complex<f32>": F32, "complex<f64>": F64}
+_DTYPES |= _COMPLEX
 
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
-_IDENTITIES = ("sdy.sharding_constraint", "stablehlo.optimization_barrier")
 
 
 @dataclass(slots=True, eq=False)
 class Value:
+    """A complex one has the `dtype` of its parts."""
+
     shape: Shape
     dtype: DType
     source: Op | None = None
+    is_complex: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class Op:
-    """`name` lacks the `stablehlo.` in front. Attributes are read from `raw` when a rule asks for them."""
+    """`name` lacks the `stablehlo.` in front. Attributes are read from `raw` when a rule asks for them.
+
+    One that stands for half of a complex operation makes the real `part`, 0, or the imaginary one, 1.
+    """
 
     name: str
     raw: Any
     operands: list[Value]
     regions: list[Region]
     results: list[Value] = field(default_factory=list)
+    part: int | None = None
 
     @property
     def shape(self) -> Shape:
@@ -81,7 +89,7 @@ def read(module: ir.Module) -> Region:
 @dataclass(slots=True)
 class _Reader:
     functions: dict[str, Any]
-    types: dict[Any, tuple[Shape, DType]] = field(default_factory=dict)
+    types: dict[Any, tuple[Shape, str]] = field(default_factory=dict)
 
     def value(self, raw: Any, source: Op | None = None) -> Value:
         kind = raw.type
@@ -89,8 +97,9 @@ class _Reader:
             dense = isinstance(kind, ir.RankedTensorType) and kind.has_static_shape
             if not dense or str(kind.element_type) not in _DTYPES:
                 raise Declined(f"{kind} is not a dense array of a supported type")
-            self.types[kind] = tuple(kind.shape), _DTYPES[str(kind.element_type)]
-        return Value(*self.types[kind], source)
+            self.types[kind] = tuple(kind.shape), str(kind.element_type)
+        shape, name = self.types[kind]
+        return Value(shape, _DTYPES[name], source, name in _COMPLEX)
 
     def region(self, block: Any, values: dict[Any, Value]) -> Region:
         params = [self.value(argument) for argument in block.arguments]
@@ -107,7 +116,7 @@ class _Reader:
             if name in _CALLEES:
                 callee = self.functions[ir.FlatSymbolRefAttr(raw.attributes[_CALLEES[name]]).value]
                 results = self.block(callee, operands, {}, ops)
-            elif name in _IDENTITIES:
+            elif name == "sdy.sharding_constraint":
                 results = operands
             else:
                 regions = [self.region(region.blocks[0], values) for region in raw.regions]

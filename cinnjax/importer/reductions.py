@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from jaxlib.mlir.dialects import stablehlo
 
 from cinnjax.importer.builder import Builder, Indices, Tensor, imports
-from cinnjax.importer.combining import accumulator_type, recognise
+from cinnjax.importer.combining import product_type, recognise
 from cinnjax.importer.maps import cast
 from cinnjax.importer.reader import Op
 from cinnjax.ir.combiners import Combiner, sum_of_products
@@ -85,7 +85,7 @@ def _reduce(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
 
 @imports("dot_general")
 def _dot(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
-    numbers, dtype = stablehlo.DotDimensionNumbers(op["dot_dimension_numbers"]), accumulator_type(op.dtype)
+    numbers, dtype = stablehlo.DotDimensionNumbers(op["dot_dimension_numbers"]), product_type(op)
     sides = [
         (cast(b, lhs, dtype), numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions),
         (cast(b, rhs, dtype), numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions),

@@ -23,7 +23,10 @@ from cinnjax.ir.rewrite import call
 ScalarRule = Callable[..., Expr]
 """Takes the operation and an element of each operand."""
 
-SCALAR_RULES: dict[str, ScalarRule] = {}
+EXPRESSION = "expression"
+"""An operation of our own, whose `raw` is the `Function` that it applies."""
+
+SCALAR_RULES: dict[str, ScalarRule] = {EXPRESSION: lambda op, *operands: call(op.raw, operands)[0]}
 
 _SAME_NAME = "abs and cbrt ceil floor fma log logistic not or rsqrt sqrt tan tanh xor atan2 add exp2"
 PRIMITIVES = {name: name for name in _SAME_NAME.split()} | {
@@ -171,6 +174,8 @@ def _expanded(op: Op, *operands: Expr) -> Expr:
 
 def constant_data(op: Op) -> np.ndarray[Any, Any]:
     """A constant's elements, flat. If they are all equal there may be only one."""
+    if op.part is not None:
+        return _printed_floats(op.raw.get_asm(use_local_scope=True), op.dtype)[op.part :: 2].copy()
     attribute = op["value"]
     if op.dtype is BOOL:
         return np.array([attribute[n] for n in range(1 if attribute.is_splat else len(attribute))], bool)
@@ -181,15 +186,15 @@ def constant_data(op: Op) -> np.ndarray[Any, Any]:
 
 
 def _printed_floats(text: str, dtype: DType) -> np.ndarray[Any, Any]:
-    """MLIR's bindings cannot read narrow floats. It prints many as bytes, and a few as decimals or bits."""
-    elements = text[text.index("<") + 1 : text.index(">")]
+    """MLIR's bindings read no narrow or complex floats. It prints many as bytes, few as decimals or bits."""
+    elements = text.partition("dense<")[2].partition(">")[0]
     if elements.startswith('"'):
         return np.frombuffer(bytes.fromhex(elements.strip('"').removeprefix("0x")), dtype.numpy)
     bits = [
         int(word, 16) if word.startswith("0x") else const(float(word), dtype).attr
-        for word in re.findall(r"[^][, ]+", elements)
+        for word in re.findall(r"[^][(), ]+", elements)
     ]
-    return np.array(bits, np.uint16).view(dtype.numpy)
+    return np.array(bits, UNSIGNED[dtype.bits].numpy).view(dtype.numpy)
 
 
 def as_function(region: Region, name: str) -> Function:

@@ -8,7 +8,7 @@ chooses between values, and never protects an access.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from cinnjax.ir.buffers import Buffer
@@ -149,10 +149,12 @@ class Graph:
 
     scope: Scope
     inputs: tuple[Buffer, ...]
-    input_shapes: tuple[Shape, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Buffer, ...]
     output_shapes: tuple[Shape, ...]
+    # As the caller sees them: an output can only take the place of an input of its type.
+    input_types: tuple[Hashable, ...]
+    output_types: tuple[Hashable, ...]
 
 
 def expressions(node: Node) -> tuple[Expr, ...]:

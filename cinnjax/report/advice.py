@@ -18,7 +18,7 @@ _ADVICE = {
     "A library's run-time error check can often be switched off.",
     "chosen algorithm|given tolerance": "Drop that argument, if the default precision will do.",
     "a large ": "Nothing to do: XLA's routine is the faster one.",
-    "XLA folds|XLA fuses": "Nothing to do: it costs least there.",
+    "XLA folds|XLA fuses|XLA writes": "Nothing to do: it costs least there.",
     "sort along a long axis": "If you need only the extreme, use max or argmax, which fuse at any length.",
     "unstable sort": "Ask for a stable sort, whose result is defined, to fuse it.",
     "library call": "Nothing to do: XLA calls a tuned library, and the work around it is still fused.",
@@ -29,7 +29,8 @@ _ADVICE = {
     "over devices": "Nothing to do: the groups in its body run on each shard.",
     "symbolic": "Call the function with concrete shapes.",
     "not a dense array": "Read the value into a plain array first, and write the result back last.",
-    "the type .* is not supported": "Use booleans, integers, 16 to 64-bit floats or default random keys.",
+    "the type .* is not supported": "Use booleans, integers, 16 to 64-bit floats, complex or default keys.",
+    "on complex numbers": "Write it with the real and imaginary parts, or with exp and log, to fuse it.",
     "no gain": 'Nothing to do. To time our kernel anyway, fuse with backend="native".',
 }
 _OTHERWISE = "XLA runs it, with the same result. If it is costly, try spelling it with other operations."

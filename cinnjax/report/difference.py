@@ -51,9 +51,10 @@ class Difference:
 
 def allowed(dtype: Any, rtol: float | None, in_while: bool) -> float:
     """The tolerance. An adaptive loop magnifies rounding, and is not nudged, as it might then never end."""
-    if dtype.name not in _TOLERANCES:
+    name = np.zeros((), dtype).real.dtype.name if dtype.name.startswith("complex") else dtype.name
+    if name not in _TOLERANCES:
         return 0.0
-    return rtol if rtol is not None else _TOLERANCES[dtype.name][in_while]
+    return rtol if rtol is not None else _TOLERANCES[name][in_while]
 
 
 def compare(got: Array, expected: Array, tolerance: float) -> Difference:
@@ -71,6 +72,8 @@ def nudges(inputs: Sequence[Array]) -> Iterator[list[Array]]:
     random = np.random.default_rng(0)
 
     def nudge(x: Array) -> Array:
+        if np.iscomplexobj(x):
+            return nudge(x.flatten().view(x.real.dtype)).view(x.dtype).reshape(x.shape)
         if x.dtype.name not in _TOLERANCES:
             return x
         wide = x.astype(np.float64)
@@ -98,10 +101,11 @@ def _errors(got: Array, expected: Array) -> NDArray[np.float64]:
     """A NaN or an infinity on one side alone is an infinite error."""
     with np.errstate(all="ignore"):
         got, expected = got.ravel(), expected.ravel()
-        a, b = got.astype(np.float64), expected.astype(np.float64)
+        wide: Any = np.complex128 if np.iscomplexobj(got) else np.float64
+        a, b = got.astype(wide), expected.astype(wide)
         magnitudes = np.abs(b[np.isfinite(b) & (b != 0)])
         typical = np.median(magnitudes) if magnitudes.size else 1.0
         errors = np.nan_to_num(np.abs(a - b) / (np.abs(b) + typical), nan=np.inf, posinf=np.inf)
         # Two 64-bit integers can differ, and yet be the same float.
         errors = np.maximum(errors, np.finfo(np.float64).tiny)
-        return np.where((got == expected) | (np.isnan(a) & np.isnan(b)), 0.0, errors)
+        return np.where((got == expected) | (np.isnan(a) & np.isnan(b)), 0.0, errors).astype(np.float64)

@@ -93,9 +93,10 @@ done:
 """
 
 _LINUX_ADVICE = f"""
-; By XLA_FFI_DataType: invalid, bool, four signed, four unsigned, three floats, three that we never see, bf16.
-@item_bytes = private constant [17 x i8]
-    c"\\00\\01\\01\\02\\04\\08\\01\\02\\04\\08\\02\\04\\08\\00\\00\\00\\02"
+; By XLA_FFI_DataType: invalid, bool, four signed, four unsigned, three floats, two that we never see,
+; complex64, bf16, a token and complex128.
+@item_bytes = private constant [19 x i8]
+    c"\\00\\01\\01\\02\\04\\08\\01\\02\\04\\08\\02\\04\\08\\00\\00\\08\\02\\00\\10"
 
 declare i32 @madvise(ptr, i64, i32)
 
@@ -106,7 +107,7 @@ entry:
   %data = extractvalue %Buffer %buffer, 3
   %rank = extractvalue %Buffer %buffer, 4
   %dimensions = extractvalue %Buffer %buffer, 5
-  %listed = icmp ult i32 %dtype, 17
+  %listed = icmp ult i32 %dtype, 19
   %row = select i1 %listed, i32 %dtype, i32 0
   %item.at = getelementptr i8, ptr @item_bytes, i32 %row
   %item = load i8, ptr %item.at

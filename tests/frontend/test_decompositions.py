@@ -143,3 +143,20 @@ def test_a_function_of_the_users_named_resize_keeps_its_product():
         return jnp.eye(3) @ x
 
     assert np.isnan(run_whole(jax.jit(_resize), np.float32([[NAN], [1], [1]]))).all()
+
+
+@pytest.mark.parametrize(
+    "fn", [jnp.linalg.cholesky, jnp.linalg.inv, lambda a: jax.image.resize(a, (9, 11), "bilinear")]
+)
+def test_float64_for_one_step_only(fn):
+    def program(a):
+        with jax.enable_x64(True):
+            return fn(a.astype(np.float64)).astype(np.float32)
+
+    a = np.eye(6, dtype=np.float32) + 0.5
+    assert_close(run_whole(program, a), jax.jit(program)(a))
+
+
+def test_a_matrix_with_a_nan_is_not_positive_definite():
+    factor = run_whole(jnp.linalg.cholesky, np.float32([[1, 0], [0, NAN]]))
+    assert np.isnan(factor[np.tril_indices(2)]).all()

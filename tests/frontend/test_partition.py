@@ -77,7 +77,9 @@ REFUSED = {
     "cholesky": ("cholesky", "side 17", jnp.linalg.cholesky, array(17, 17)),
     "fft": ("fft", "library call", jnp.fft.fft, array(8)),
     "callback": ("pure_callback", "callback", callback, array(3)),
-    "complex": ("exp", "complex64", jnp.exp, array(3, dtype=np.complex64)),
+    "complex": ("tanh", "complex numbers", jnp.tanh, array(3, dtype=np.complex64)),
+    "complex factorisation": ("lu", "complex numbers", lax.linalg.lu, array(3, 3, dtype=np.complex64)),
+    "small complex write": ("scatter", "in place", lambda z: z.at[1].set(0), array(999, dtype=np.complex64)),
     "float8": ("neg", "float8", lax.neg, array(3, dtype=jnp.float8_e4m3fn)),
     "int4": ("neg", "int4", lax.neg, array(3, dtype=jnp.int4)),
     "other keys": ("random_bits", "key<rbg>", jax.random.bits, jax.random.key(0, impl="rbg")),
@@ -172,11 +174,11 @@ def test_transposes_and_casts_beside_a_product_stay_with_it():
     assert [group.primitives for group in partition.groups] == [("exp",), ("tanh",)]
 
 
-def test_cheap_arithmetic_beside_complex_numbers_stays_with_xla():
-    cheap = lambda x, y: abs(jnp.exp(lax.complex(x * y, x + y))) * 2 + 1
+def test_cheap_arithmetic_beside_a_map_of_xlas_stays_with_it():
+    cheap = lambda x, y: abs(jnp.tanh(lax.complex(x * y, x + y))) * 2 + 1
     costly = lambda x, y: jax.nn.softmax(cheap(x, y))
     assert partition_of(cheap, MATRIX, MATRIX).groups == ()
-    assert [group.primitives[:2] for group in partition_of(costly, MATRIX, MATRIX).groups] == [("mul", "add")]
+    assert [group.primitives[:2] for group in partition_of(costly, MATRIX, MATRIX).groups] == [("abs", "mul")]
 
 
 def test_work_sinks_to_the_group_that_uses_it():

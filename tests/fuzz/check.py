@@ -37,7 +37,18 @@ def data(shape, dtype, bound, seed, wild=False):
 
 
 def check(
-    program, inputs, *, backend, x64, vector_bits, threads, guard, l2_bytes=None, piece=None, donate=()
+    program,
+    inputs,
+    *,
+    backend,
+    x64,
+    vector_bits,
+    threads,
+    guard,
+    l2_bytes=None,
+    piece=None,
+    deny=(),
+    donate=(),
 ):
     """Raises if cinnjax and JAX differ. Returns words for what was reached.
 
@@ -53,7 +64,7 @@ def check(
             guarded() if guard else contextlib.nullcontext(),
             _schedules() as reached,
         ):
-            lowered = lower_natively(jitted, *arrays, backend=backend, donate_argnums=donate)
+            lowered = lower_natively(jitted, *arrays, backend=backend, deny=deny, donate_argnums=donate)
             results = jax.block_until_ready(lowered.compile()(*arrays))
         for position, array in enumerate(arrays):
             if position not in donate:

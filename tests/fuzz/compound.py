@@ -102,6 +102,45 @@ def convolve_planes(s, x):
     return s.let(f"lax.conv_general_dilated({x}, {taps}, {options})", x.bound * terms * SMALL)
 
 
+@operation(2, linear=True)
+def convolve_transposed(s, x):
+    require(x.rank in (3, 4) and x.size and x.kind == "f")
+    layout = s.choose(("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW"), ("HNWC", "WIHO", "CNWH"))
+    layout = tuple(names if x.rank == 4 else names.replace("H", "") for names in layout)
+    sizes = {"I": x.shape[layout[0].index("C")], "O": s.choose(1, 3, 8, 19)}
+    sizes |= {name: s.rng.randint(1, 5) for name in layout[1] if name in "HW"}
+    terms = math.prod(sizes.values())
+    require(terms * x.size * s.repeats <= 10_000_000)
+    x = s.summable(x, terms * SMALL)
+    taps = s.input([sizes[name] for name in layout[1]], x.dtype, wild=False)
+    spreads = tuple(s.choose(2, 1, 2, 3, 4) for _ in x.shape[2:])
+    padding = [s.choose((2, 2), (0, 4), (5, -1), (-1, 6), (3, 4)) for _ in spreads]
+    options = f"{(1,) * len(spreads)}, {padding}, {spreads}, None, {layout}"
+    return s.let(f"lax.conv_general_dilated({x}, {taps}, {options})", x.bound * terms * SMALL)
+
+
+@operation(2, linear=True)
+def through_complex(s, x):
+    """A few operations on complex numbers, between two real arrays. A barrier puts them in memory."""
+    x, axis = s.cast(x, s.dtypes[0]), s.axis(x)
+    terms, before = x.shape[axis] + 2, ":, " * axis
+    x, y = (_finite(s, s.summable(v, 4 * SMALL * terms)) for v in (x, s.operand(x.shape, x.dtype)))
+    w = _finite(s, s.within(s.operand(x.shape, x.dtype), SMALL))
+    steps = [
+        f"jnp.cumsum(z, {axis})",
+        f"z.sum({axis}, keepdims=True) - z",
+        f"jnp.roll(z, 1, {axis}).conj().T",
+        f"z.at[{before}1:].add(z[{before}:-1])",
+        f"jnp.where(z.real > z.imag, z, 2j)[{before}::2]",
+        "lax.scan(lambda c, z: (c * 1j + z, c), jnp.zeros(z.shape[1:], z.dtype), z)[1]" if not axis else "z",
+    ]
+    stored = lambda text: f"lax.optimization_barrier({text})" if s.chance(30) else text
+    product = stored(f"lax.complex({x}, {y}) * ({w} - 1j)")
+    result = stored(f"(lambda z: {s.choose(*steps)})({product})")
+    bound = 2 * max(x.bound, y.bound) * (w.bound + 1) * terms
+    return s.let(f"(lambda z: z.real - z.imag)({result})", bound)
+
+
 @operation()
 def own_combiner(s, x):
     require(x.kind in "iu" and x.size)

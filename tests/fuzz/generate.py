@@ -43,6 +43,8 @@ def generate(rng, backend="native", guard_percent=50):
         "guard": scope.chance(guard_percent),
         # Short pieces make a small program be cut as a long one is.
         "piece": scope.choose(3, 8, 20) if scope.chance(10) else None,
+        # A loop with a barrier in it then stays XLA's, and has groups in its body.
+        "deny": ["optimization_barrier"] * scope.chance(50),
     }
     outputs = tuple(dict.fromkeys([last, *others]))
     return Program(tuple(scope.inputs), tuple(scope.statements), outputs, frozenset(donated), options)

@@ -49,7 +49,7 @@ def test_a_group_whose_results_are_the_whole_state_of_xlas_loop():
     step = lambda state: (lax.optimization_barrier(state[0]) * 2, state[1] + 1)
     program = lambda x: lax.while_loop(lambda state: state[1] < 3, step, (x, jnp.int32(0)))
 
-    assert_equal(run_natively(program, floats(5)), (floats(5) * 8, 3))
+    assert_equal(run_natively(program, floats(5), deny=["optimization_barrier"]), (floats(5) * 8, 3))
 
 
 @pytest.mark.parametrize("dtype", ["bool", "bfloat16", "float16", "uint8", "float32"])

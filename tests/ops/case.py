@@ -20,7 +20,7 @@ class Case:
 
     @property
     def needs_x64(self):
-        return any(arg.dtype.itemsize == 8 for arg in self.args)
+        return any(arg.real.dtype.itemsize == 8 for arg in self.args)
 
     def expected(self):
         if self.reference is None:

@@ -89,6 +89,24 @@ def _windows():
     yield case("depthwise, two each", convolve((2, 1), feature_group_count=5), IMAGES, whole(2, 3, 1, 10))
     dilated = convolve(padding=((2, 0), (-1, 1)), lhs_dilation=(2, 1), rhs_dilation=(1, 2))
     yield case("dilated convolution", dilated, IMAGES[..., :2], whole(2, 2, 2, 3))
+    for taps, spreads, padding in [
+        ((4, 4), (2, 2), ((2, 2), (2, 2))),
+        ((3, 5), (2, 3), ((1, 2), (4, -1))),
+        ((1, 2), (3, 4), ((0, 3), (7, 0))),
+        ((3, 3), (1, 2), ((-1, 1), (-3, 2))),
+    ]:
+        transposed = convolve(padding=padding, lhs_dilation=spreads)
+        yield case(f"transposed convolution, {taps} taps", transposed, IMAGES, whole(*taps, 5, 9))
+    mixed = convolve((2, 1), ((1, 1), (2, 1)), lhs_dilation=(3, 2))
+    yield case("transposed convolution with a stride", mixed, IMAGES, whole(3, 3, 5, 4))
+    yield case("strided convolution's gradient", grad_of(convolve((2, 2))), IMAGES, whole(3, 3, 5, 8))
+    upsampled = lambda x, taps: lax.conv_general_dilated(x, taps, (1,), [(2, 2)], (2,))
+    spoilt = np.float32([[[1, 2, np.nan, 3, 4]]]), np.float32([[[1, 2, 3]]])
+    reach = lambda *_: np.float32([[[3, 2, 7, 4, np.nan, np.nan, np.nan, 6, 15, 8, 4]]])
+    yield case("a NaN reaches only its own taps", upsampled, *spoilt, reference=reach)
+    narrowed = lambda x, y: lax.dot(x, y, preferred_element_type=np.float32)
+    close, exact = np.float64([[1 + 2**-30, -1]] * 9), lambda x, y: x @ y
+    yield case("a narrow result rounds sums, not factors", narrowed, close, np.ones(2), reference=exact)
     yield case("1-D convolution", lambda x, taps: jnp.convolve(x, taps), whole(131), whole(5, seed=1))
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 import numpy as np
 from jax import lax
+from jax.experimental.ode import odeint
 
 from tests.ops.case import case, grad_of, indices, within
 from tests.support import assert_equal, f32, f64, i32, normal
@@ -98,6 +99,16 @@ def _carries():
     yield case("batched scan gradient", jax.vmap(grad_of(_pendulum)), normal(67, 2), compare=ROUNDED)
     recomputed = jax.checkpoint(jax.vmap(_pendulum), prevent_cse=False)  # its barrier would be XLA's
     yield case("checkpointed gradient", grad_of(recomputed), normal(19, 2), compare=ROUNDED)
+    step = jax.checkpoint(lambda y, _: (y + 0.01 * jnp.sin(y[::-1]), None))
+    yield case(
+        "checkpointed steps", grad_of(lambda y: lax.scan(step, y, length=37)[0]), normal(19), compare=ROUNDED
+    )
+    rounded = lambda _, x: lax.optimization_barrier(x[1:] * x[1:]) - x[0]
+    near = np.float32([1 + 2**-11, 1 + 2**-12])  # the square of the second rounds to the first
+    unfused = lambda x: lax.fori_loop(0, 9, lambda i, c: c + rounded(i, x + c), jnp.zeros(1, x.dtype))
+    yield case("a barrier keeps a product from its sum", unfused, near, reference=lambda _: np.zeros(1))
+    swing = lambda y: odeint(lambda y, t: jnp.stack([y[1], -jnp.sin(y[0])]), y, jnp.arange(3.0), rtol=1e-6)
+    yield case("odeint", jax.vmap(swing), normal(19, 2), compare=within(1e-4, 1e-4))
     chosen = lambda i, x: jnp.where(x[i] > 0, x.at[i + 1].add(x[i]).at[i].set(1), x)
     yield case("a choice of two updates", lambda x: lax.fori_loop(0, 99, chosen, x), whole(100))
     yield case("scan tangent", lambda y: jax.jvp(_pendulum, (y,), (y,)), normal(2), compare=ROUNDED)

@@ -8,10 +8,12 @@ import pytest
 import scipy.special
 from jax import lax
 
-from tests.ops import cinn, combining, control, elementwise, indexing
+from tests.ops import cinn, combining, complexes, control, elementwise, indexing
 from tests.support import VECTOR_BITS, host_with, lower_natively, run_natively
 
-FAMILIES = elementwise.FAMILIES | combining.FAMILIES | indexing.FAMILIES | control.FAMILIES
+FAMILIES = (
+    elementwise.FAMILIES | combining.FAMILIES | indexing.FAMILIES | control.FAMILIES | complexes.FAMILIES
+)
 
 # Cases that share a compile. More save time, until the group grows past what we compile in one piece.
 BATCH_SIZES = {"exact": 24, "elementary": 7, "special": 3, "loops": 3, "carries": 2, "linalg": 2}

@@ -57,6 +57,14 @@ def test_a_broken_kernel_is_named_with_its_line(right, primitive, verdicts):
         assert f"{first.name} differs" in view and f"programs.py:{line}" in view
 
 
+def test_a_fault_in_an_imaginary_part():
+    fn = lambda x: jax.lax.complex(x, jnp.tanh(x)) * 2
+    assert cinnjax.check(natively(fn), X)
+    with miscompiled("tanh", "sine"):
+        result = cinnjax.check(natively(lambda x: fn(x)), X)
+    assert not result and result.first.primitive == "tanh" and "differs" in result._repr_html_()
+
+
 def test_the_values_shown_are_the_real_ones():
     with miscompiled("tanh", "sine"):
         worst = cinnjax.check(natively(jnp.tanh), X).first.difference

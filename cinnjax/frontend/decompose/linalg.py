@@ -30,7 +30,7 @@ def cholesky(a: Array) -> Array:
         root = lax.sqrt(pivot)
         done = jnp.where(row[..., :1] == j, root, _line(a, j, -1) / root)
         changed = jnp.where(column == j, done, a - done * done.mT)
-        return jnp.where((column >= j) & (row >= column), changed, a), definite & ~(pivot <= 0)
+        return jnp.where((column >= j) & (row >= column), changed, a), definite & (pivot > 0)
 
     factor, definite = _repeat(a.shape[-1], step, (_wide(a), jnp.ones((*a.shape[:-2], 1, 1), bool)))
     return jnp.where(definite, factor, np.nan).astype(a.dtype)
