@@ -255,3 +255,12 @@ def test_float64_log1p_within_four_ulp():
     x = np.linspace(-0.6, 0.6, 20001)
     with jax.enable_x64(True):
         assert ulps(native(jnp.log1p)(x), np.log1p(x.astype(np.longdouble))) <= 4
+
+
+@pytest.mark.parametrize(
+    "shape, axis", [((200_002,), 0), ((3, 1030), 1), ((500, 64), 1), ((70, 5, 130), (0, 2))]
+)
+def test_factors_that_cancel_in_turn_do_not_overflow(shape, axis):
+    x = np.resize(f32([128, 1 / 128]), shape)
+    x[..., -1] *= -1
+    assert_equal(native(lambda x: x.prod(axis))(x), x.astype(np.float64).prod(axis))

@@ -18,6 +18,8 @@ from tests.support import (
     assert_equal,
     cpu_with,
     host_with,
+    left_to_xla,
+    lower_natively,
     normal,
     run_natively,
     whole_numbers,
@@ -238,3 +240,14 @@ def test_a_loop_with_too_little_work_is_left_to_xla_with_the_reason():
 
     assert not short.kernels and long.kernels
     assert "too few to pay for a call" in str(cinnjax.explain(halve(20), normal(3)))
+
+
+def test_a_map_of_large_items_keeps_one_in_memory_at_a_time():
+    def fn(gains, signal):
+        filtered = lambda gain: lax.scan(lambda c, y: (c * gain + y, c), 0.0, signal)[1]
+        return lax.map(lambda gain: filtered(gain)[::-1].cumsum().std(), gains)
+
+    gains, signal = np.ones(64, np.float32), np.ones(10**6, np.float32)
+    lowered = lower_natively(fn, gains, signal)
+    assert not left_to_xla(lowered)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 3 * signal.nbytes

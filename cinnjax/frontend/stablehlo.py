@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
@@ -40,19 +38,19 @@ def has_loop(lowered: ir.Module) -> bool:
 def _rules() -> dict[Primitive, compat.Rule]:
     """As lowering rules, decompositions also reach into loops and into other primitives' own rules."""
     return {
-        primitive: mlir.lower_fun(functools.partial(_decomposed, function), primitive.multiple_results)
+        primitive: functools.partial(_decomposed, mlir.lower_fun(function, primitive.multiple_results))
         for name, function in DECOMPOSITIONS.items()
         if (primitive := compat.primitive_named(name)) is not None
     }
 
 
-def _decomposed(decomposition: Callable[..., Any], *operands: Any, **params: Any) -> Any:
+def _decomposed(rule: compat.Rule, ctx: Any, *operands: Any, **params: Any) -> Any:
     # Another primitive's rule may bring complex operands, which would need conjugates and other pivots.
-    if any(map(jnp.iscomplexobj, operands)):
+    if any(aval.dtype.kind == "c" for aval in ctx.avals_in):
         raise TypeError("the decompositions are for real numbers")
     # The operands may come from a `jax.enable_x64` block that has ended.
-    with jax.enable_x64(any(x.dtype.itemsize == 8 for x in operands)):
-        return decomposition(*operands, **params)
+    with jax.enable_x64(any(aval.dtype.itemsize == 8 for aval in ctx.avals_in)):
+        return rule(ctx, *operands, **params)
 
 
 def _drop_sharding_hints(lowered: ir.Module) -> None:

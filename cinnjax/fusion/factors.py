@@ -14,11 +14,22 @@ from cinnjax.fusion.inline import Element, elements, whole
 from cinnjax.fusion.simplify import producers, prune
 from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.expr import Expr
-from cinnjax.ir.graph import Compute, Graph, Loop, Node, Reduce, Scope, expressions, position
+from cinnjax.ir.graph import (
+    Compute,
+    Graph,
+    Loop,
+    Node,
+    Reduce,
+    Scope,
+    coordinates,
+    expressions,
+    only_axes,
+    position,
+)
 from cinnjax.ir.index import ravel, step, terms, unravel
 from cinnjax.ir.loops import Fold
 from cinnjax.ir.products import Product, is_contiguous, volume
-from cinnjax.ir.rewrite import substitute
+from cinnjax.ir.rewrite import rewriter, substitute
 
 # Moving an element takes as long as this many multiply-adds in whole vectors, of about this many lanes.
 _MOVE, _LANES = 8, 16
@@ -66,6 +77,8 @@ class _Layout:
         return value
 
     def visit(self, node: Node) -> None:
+        if isinstance(node, Compute) and node.body.op == "fma":
+            return self.add(self.written_out(node))
         if not isinstance(node, Reduce) or len(node.values) != 2:
             return self.add(node)
         result, values = node.results[0], tuple(map(self.source, node.values))
@@ -78,6 +91,20 @@ class _Layout:
             return self.add(replace(node, values=(product.left, packed)))
         choices = [product.columns[-1], *product.rows, *product.columns[:-1]]
         self.tile(node, product, min(choices, key=lambda choice: self.cost(node, product, choice)))
+
+    def written_out(self, node: Compute) -> Compute:
+        """A product so shallow that it is a map. Its factors are packed if every row would shuffle them."""
+        axes = _axes(node)
+        if not axes or axes[-1].extent < _LONG:
+            return node
+        body, packed = self.element(node, whole(node.shape)), {}
+        for load in loads([body]):
+            factor = self.source(load)
+            is_reused = factor.op == "load" and _LONG * volume(factor.axes & {*axes}) <= volume(axes)
+            if is_reused and step(factor.args[0], axes[-1]) > 1:
+                packed[load] = self.packed(node, factor, axes)
+                self.factors.add(packed[load].attr)
+        return _copy(node.results[0], node.scope, rewriter(done=packed)(body), axes) if packed else node
 
     def tile(self, node: Reduce, given: Product, innermost: Expr) -> None:
         """Adds the product with this axis innermost, and a view that turns the result back."""
@@ -125,14 +152,14 @@ class _Layout:
         innermost = min(offset.axes, key=lambda a: step(whole(view.shape), a), default=offset)
         return terms(offset)[0].get(innermost, 1)
 
-    def home(self, node: Reduce, factor: Expr) -> Scope:
+    def home(self, node: Compute | Reduce, factor: Expr) -> Scope:
         """Weights are packed before the loop that uses them."""
-        if not factor.axes <= {*node.axes} or loads(factor.args):
+        if not factor.axes <= {*_axes(node)} or loads(factor.args):
             return node.scope
         maker = self.makers.get(factor.attr)
         return maker.scope if maker else self.homes.get(factor.attr, self.root)
 
-    def packed(self, node: Reduce, factor: Expr, order: Sequence[Expr]) -> Expr:
+    def packed(self, node: Compute | Reduce, factor: Expr, order: Sequence[Expr]) -> Expr:
         """The factor as a load from a copy that has its axes in this order."""
         axes = [a for a in order if a in factor.axes]
         copy = _copy(Buffer(factor.dtype, volume(axes), "packed"), self.home(node, factor), factor, axes)
@@ -140,6 +167,10 @@ class _Layout:
             self.copies[copy.body, copy.scope] = copy.results[0]
             self.add(copy)
         return self.copies[copy.body, copy.scope][_offset(axes)]
+
+
+def _axes(node: Compute | Reduce) -> tuple[Expr, ...]:
+    return node.axes if isinstance(node, Reduce) else only_axes(coordinates(node.shape))
 
 
 def _offset(axes: Sequence[Expr]) -> Expr:

@@ -34,6 +34,9 @@ from cinnjax.ir.rewrite import Rewrite, rename
 # A carry of so few elements is private to its loop, and so may live in registers, even if it changes in part.
 _FEW_ELEMENTS = 32
 
+# Trips run side by side only if each needs no more memory than this. `lax.map` is chosen to bound it.
+_TRIP_BYTES = 2 << 20
+
 # So few arms of a branch are tried one after another.
 _FEW_ARMS = 16
 
@@ -272,4 +275,6 @@ def _fill(target: Buffer, shape: Shape, value: Expr) -> Stage:
 def _each_trip_apart(step: Body, loop: g.Loop) -> bool:
     """A loop that only fills in its own slice of each result, as `lax.map` does, is parallel."""
     body = Stage({}, step)
+    if sum(buffer.bytes for buffer in body.writes if buffer not in loop.results) > _TRIP_BYTES:
+        return False
     return all(result not in body.accesses or body.digit(result, loop.control) for result in loop.results)

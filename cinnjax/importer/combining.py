@@ -42,7 +42,7 @@ def recognise(region: Region, inits: Sequence[Expr] = (), counting: bool = False
     dtype = region.params[0].dtype
     are_pairs = dtype in (F32, F64) and [x.dtype for x in function.params] == [dtype] * 4
     if are_pairs and function.results == FORMULAS["multiply"](*function.params):
-        return Combiner("complex product", function, function, (const(1, dtype), const(0, dtype)))
+        return Combiner("mul", function, function, (const(1, dtype), const(0, dtype)))
     if len(inits) == 2 and all(init.op == "const" for init in inits) and inits[1].dtype.is_integer:
         for greatest in (True, False):
             if function.results == _jax_arg_extreme(function, greatest):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from jaxlib.mlir.dialects import stablehlo
 
@@ -13,20 +14,25 @@ from cinnjax.importer.combining import product_type, recognise
 from cinnjax.importer.maps import cast
 from cinnjax.importer.reader import Op
 from cinnjax.ir.combiners import Combiner, sum_of_products
-from cinnjax.ir.expr import Expr, const, convert
+from cinnjax.ir.expr import Expr, const, convert, select
 from cinnjax.ir.graph import Reduce, coordinates, only_axes, position
-from cinnjax.ir.index import ZERO, Shape, ravel, unravel
+from cinnjax.ir.index import ZERO, Shape, clamp, ravel, unravel
 from cinnjax.ir.rewrite import call
 
 # A reduction of so few items is written out as a map. That saves a stage, but copies its producers' code.
 FEW_ITEMS = 4
+
+# A product with too few results to fill the lanes is first taken over runs of this many factors.
+_RUN, _ENOUGH_RESULTS = 16, 256
+
+Item = Callable[[Indices, Indices], Sequence[Expr]]
 
 
 def reduce(
     b: Builder,
     shape: Shape,
     extents: Sequence[int],
-    item: Callable[[Indices, Indices], Sequence[Expr]],
+    item: Item,
     inits: Sequence[Expr],
     combiner: Combiner,
     few: int = FEW_ITEMS,
@@ -80,7 +86,26 @@ def _reduce(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
     def item(at: Indices, taps: Indices) -> list[Expr]:
         return [x[_interleave(len(shape), (kept, at), (reduced, taps))] for x in arrays]
 
-    return finished(b, op, reduce(b, op.shape, [shape[d] for d in reduced], item, inits, combiner))
+    fold = _by_neighbours if combiner.name == "mul" and inits[0].dtype.is_float else reduce
+    return finished(b, op, fold(b, op.shape, [shape[d] for d in reduced], item, inits, combiner))
+
+
+def _by_neighbours(
+    b: Builder, shape: Shape, extents: Sequence[int], item: Item, inits: Sequence[Expr], combiner: Combiner
+) -> list[Tensor]:
+    """`reduce`, joining only neighbours. Dealt out to lanes, factors that cancel in turn would overflow."""
+    count, in_order = math.prod(extents), replace(combiner, merge=None)
+    if count <= 4 * _RUN or math.prod(shape) >= _ENOUGH_RESULTS:
+        return reduce(b, shape, extents, item, inits, in_order)
+
+    def in_run(at: Indices, taps: Indices) -> list[Expr]:
+        flat = at[0] * _RUN + taps[0]
+        values = item(at[1:], unravel(clamp(flat, 0, count - 1), extents))
+        return [select(flat < count, x, one) for x, one in zip(values, combiner.identity, strict=True)]
+
+    runs = math.ceil(count / _RUN)
+    parts = reduce(b, (runs, *shape), [_RUN], in_run, combiner.identity, in_order)
+    return _by_neighbours(b, shape, [runs], lambda at, taps: [x[taps + at] for x in parts], inits, combiner)
 
 
 @imports("dot_general")

@@ -101,11 +101,11 @@ def _errors(got: Array, expected: Array) -> NDArray[np.float64]:
     """A NaN or an infinity on one side alone is an infinite error."""
     with np.errstate(all="ignore"):
         got, expected = got.ravel(), expected.ravel()
-        wide: Any = np.complex128 if np.iscomplexobj(got) else np.float64
+        wide = np.dtype(np.complex128 if np.iscomplexobj(got) else np.float64)
         a, b = got.astype(wide), expected.astype(wide)
         magnitudes = np.abs(b[np.isfinite(b) & (b != 0)])
         typical = np.median(magnitudes) if magnitudes.size else 1.0
         errors = np.nan_to_num(np.abs(a - b) / (np.abs(b) + typical), nan=np.inf, posinf=np.inf)
         # Two 64-bit integers can differ, and yet be the same float.
         errors = np.maximum(errors, np.finfo(np.float64).tiny)
-        return np.where((got == expected) | (np.isnan(a) & np.isnan(b)), 0.0, errors).astype(np.float64)
+        return np.asarray(np.where((got == expected) | (np.isnan(a) & np.isnan(b)), 0.0, errors))

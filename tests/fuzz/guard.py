@@ -46,7 +46,8 @@ class _Buffer:
 def _bytes_of(tensor):
     tensor = ir.RankedTensorType(tensor)
     bits = int(re.search(r"\d+", str(tensor.element_type))[0])
-    return math.prod(tensor.shape) * -(-bits // 8)
+    parts = 2 if str(tensor.element_type).startswith("complex") else 1
+    return math.prod(tensor.shape) * parts * -(-bits // 8)
 
 
 def _run_guarded(inputs, outputs, scratch_bytes, run, buffers, pool):

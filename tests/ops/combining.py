@@ -104,6 +104,9 @@ def _windows():
     spoilt = np.float32([[[1, 2, np.nan, 3, 4]]]), np.float32([[[1, 2, 3]]])
     reach = lambda *_: np.float32([[[3, 2, 7, 4, np.nan, np.nan, np.nan, 6, 15, 8, 4]]])
     yield case("a NaN reaches only its own taps", upsampled, *spoilt, reference=reach)
+    yield case(
+        "a shallow product with a strided factor", lambda x, y: x @ y.T, whole(40, 3), whole(70, 3, seed=1)
+    )
     narrowed = lambda x, y: lax.dot(x, y, preferred_element_type=np.float32)
     close, exact = np.float64([[1 + 2**-30, -1]] * 9), lambda x, y: x @ y
     yield case("a narrow result rounds sums, not factors", narrowed, close, np.ones(2), reference=exact)
