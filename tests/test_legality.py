@@ -50,14 +50,16 @@ def test_overlapping_windows_of_a_scatter_are_written_in_order():
 
 
 @pytest.mark.parametrize("batch", [(), (20,)])
-def test_a_carry_keeps_its_minus_zeros_until_a_sparse_array_is_added(batch):
+def test_a_sparse_sum_keeps_minus_zeros_as_under_jit(batch):
     def fn(x):
-        return lax.scan(lambda x, i: (x + jnp.zeros(40).at[i].set(1.0), 1 / x[39]), x, jnp.arange(8))
+        step = lambda x, i: (x + jnp.zeros_like(x).at[..., i].add(1.0), 1 / x[..., 39])
+        return lax.scan(step, x, jnp.arange(16).reshape(8, 2))
 
-    last, seen = run_natively(jax.vmap(fn) if batch else fn, -np.zeros((*batch, 40), np.float32), whole=True)
+    x = -np.zeros((*batch, 40), np.float32)
+    last, seen = run_natively(fn, x, whole=True)
 
-    assert_same(last, np.broadcast_to(np.float32(np.arange(40) < 8), (*batch, 40)))
-    assert_same(seen, np.broadcast_to(np.float32([-INF] + 7 * [INF]), (*batch, 8)))
+    assert_same((last, seen), jax.jit(fn)(x))
+    assert np.all(seen == -INF)
 
 
 def test_items_with_a_chain_of_small_updates_leave_their_loop_one_by_one():

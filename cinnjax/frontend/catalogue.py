@@ -21,6 +21,11 @@ CHEAP_ARITHMETIC = frozenset(
 RESHAPES = frozenset({"reshape", "squeeze", "random_wrap", "random_unwrap", "pvary"})
 """These leave every element where it is in memory."""
 
+VIEWS = RESHAPES | {"broadcast_in_dim"}
+
+PATTERNS = CHEAP_ARITHMETIC | VIEWS | {"constant", "iota", "transpose"}
+"""What masks and counts are made of. They cost next to nothing in another operation's loop."""
+
 _NAMES: dict[Kind, str] = {
     "element-wise": f"""{" ".join(CHEAP_ARITHMETIC)} acos acosh asin asinh atan atan2 atanh cbrt clz constant
         cos cosh digamma div erf erf_inv erfc exp exp2 expm1 lgamma log log1p logistic nextafter

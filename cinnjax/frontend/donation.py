@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn, Var
 
 from cinnjax.frontend import catalogue, limits
-from cinnjax.frontend.jaxprs import size_in_bytes, variables
+from cinnjax.frontend.jaxprs import is_small_write, size_in_bytes, variables, walk
 
 # XLA gives these the buffer of their operand.
 _SAME_BUFFER = catalogue.RESHAPES | {"optimization_barrier", "sharding_constraint"}
@@ -37,7 +37,7 @@ class Draft:
 def dying_inputs(
     steps: Sequence[Draft | JaxprEqn], results: Sequence[Var], given_up: set[Var]
 ) -> dict[Draft, set[Var]]:
-    """For each group, the inputs that the program owns and that nothing reads afterwards.
+    """For each group, the inputs that nothing reads afterwards, if the program owns or only updates them.
 
     A set of groups has a bit for each position in `steps`, and -1 is all of them.
     """
@@ -64,7 +64,9 @@ def dying_inputs(
     dying = {}
     for time, step in enumerate(steps):
         if isinstance(step, Draft):
-            found = [var for var in step.inputs if var in owned and by_end[var] >> time & 1]
+            updated = _updated(step)
+            found = [var for var in step.inputs if var in owned or var in updated]
+            found = [var for var in found if by_end[var] >> time & 1]
             if len(step.outputs) > limits.PIECE_RESULTS:  # as a loop's may be, which cannot be cut
                 found = heapq.nlargest(limits.PIECE_RESULTS, found, size_in_bytes)
             dying[step] = set(found)
@@ -77,3 +79,19 @@ def dying_inputs(
         elif step.primitive.name != "constant":
             owned.update(step.outvars)
     return dying
+
+
+def _updated(group: Draft) -> set[Var]:
+    """The arrays that become outputs by small writes. One that is not ours has to be copied in any case.
+
+    XLA then does that only if it must, which it need not in a caller's loop, or for a branch's last reader.
+    """
+    wanted, changed = set(group.outputs), set[Var]()
+    for eqn in reversed(group.equations):
+        if eqn.primitive.name == "cond":
+            written = {inner.invars[0].aval for inner in walk([eqn]) if is_small_write(inner)}
+            written &= {var.aval for var in eqn.outvars if var in wanted or var in changed}
+            changed.update(var for var in variables(eqn.invars) if var.aval in written)
+        elif is_small_write(eqn) and (eqn.outvars[0] in wanted or eqn.outvars[0] in changed):
+            changed.update(variables(eqn.invars[:1]))
+    return changed

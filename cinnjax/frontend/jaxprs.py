@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from cinnjax.frontend import compat
+from cinnjax.frontend import compat, limits
 from cinnjax.frontend.compat import Atom, Jaxpr
 
 CONTROL_FLOW = frozenset({"scan", "while", "cond"})
@@ -89,6 +89,15 @@ def shape(atom: Any) -> tuple[int, ...]:
 
 def dtype(atom: Any) -> Any:
     return atom.aval.dtype
+
+
+def is_small_write(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` changes so little of its first operand that a copy of that would be most of the work."""
+    name = eqn.primitive.name
+    if name != "dynamic_update_slice" and not name.startswith("scatter"):
+        return False
+    written = elements(eqn.invars[2 if name.startswith("scatter") else 1])
+    return elements(eqn.invars[0]) > max(limits.SPARSITY * written, limits.LARGE_ARRAY)
 
 
 def is_complex(atom: Any) -> bool:

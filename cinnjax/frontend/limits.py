@@ -23,6 +23,9 @@ TOP_PASSES = 8  # `top_k` takes a pass for each of so few, along an axis of any 
 # The largest side of a matrix that is factored or solved in a kernel. Past it, LAPACK's call has paid off.
 MATRIX_SIDE = 16
 
+# A write is small if it changes at most 1/SPARSITY of an array of over so many elements.
+SPARSITY, LARGE_ARRAY = 8, 4096
+
 # A constant up to this size is compiled into its groups, where it can fold. A larger one is an input, so that
 # it is neither hashed nor copied, and groups that differ only in its values share their code.
 EMBEDDED_ELEMENTS = 256

@@ -31,14 +31,21 @@ def partition(
     """
     names = (f"{name}_{number}" for number in itertools.count())
     given_up = [position for position, flag in enumerate(donated) if flag]
-    return _partition(flatten(jaxpr, options, platform), options, platform, names, given_up, devices)
+    return _partition(flatten(jaxpr, options, platform), options, platform, names, given_up, 0, devices)
 
 
 def _partition(
-    flat: Jaxpr, options: Options, platform: str, names: Iterator[str], given_up: Sequence[int], devices: int
+    flat: Jaxpr,
+    options: Options,
+    platform: str,
+    names: Iterator[str],
+    given_up: Sequence[int],
+    fixed: int,
+    devices: int,
 ) -> Partition:
+    """In a loop's body, the first `fixed` inputs are the same on every trip."""
     jaxpr, _ = compat.opened(flat)
-    role = roles.assign(flat, options, platform, devices)
+    role = roles.assign(flat, options, platform, devices, jaxpr.invars[:fixed])
     drafts = _drafts(jaxpr.eqns, variables(jaxpr.outvars), role, _phases(flat, role))
     dying = donation.dying_inputs(drafts, variables(jaxpr.outvars), {jaxpr.invars[i] for i in given_up})
 
@@ -54,9 +61,10 @@ def _partition(
         if (nested := jaxprs.bodies(step)) and not compat.is_placed(step):
             own = unmark(step.params["name"])[1] if step.primitive.name == "jit" else None
             spread = compat.devices_in_body(step) if step.primitive.name == "shard_map" else devices
+            parts = [(body, compat.carries(step, parameter)) for parameter, body in nested]
             bodies[step] = tuple(
-                _partition(body, own or options, platform, names, compat.carries(step, parameter), spread)
-                for parameter, body in nested
+                _partition(body, own or options, platform, names, carries, carries.start, spread)
+                for body, carries in parts
             )
     return Partition(flat, tuple(steps), role.refused, bodies)
 

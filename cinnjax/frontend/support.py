@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 from cinnjax.frontend import catalogue, compat, jaxprs, limits, stablehlo
 from cinnjax.frontend.jaxprs import shape
 from cinnjax.frontend.primitives import constant_p
-from cinnjax.ir.dtypes import ELEMENT_TYPES
+from cinnjax.ir.dtypes import BF16, ELEMENT_TYPES, F16
 from cinnjax.options import Options
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
@@ -200,3 +200,13 @@ def _control_flow(eqn: JaxprEqn, platform: str) -> str | None:
 def _scatter(eqn: JaxprEqn, platform: str) -> str | None:
     """`x.at[i].apply(f)` holds a function of the user's."""
     return None if eqn.params["update_jaxpr"] is None else _lowered(eqn).reason
+
+
+@_shape_rule("scatter-add", "scatter-mul")
+def _accumulation(eqn: JaxprEqn, platform: str) -> str | None:
+    """We would convert the whole array, to accumulate in float32."""
+    array, indices, _ = eqn.invars
+    may_clash = not eqn.params["unique_indices"] and math.prod(shape(indices)[:-1]) > 1
+    is_narrow = jaxprs.dtype(array) in (F16.numpy, BF16.numpy)
+    is_costly = is_narrow and may_clash and jaxprs.is_small_write(eqn)
+    return "XLA writes a few elements of a 16-bit array in place" if is_costly else None

@@ -1,7 +1,7 @@
-"""Adds a mostly zero array to a loop's carry in place, at the cost of its few other elements.
+"""Adds a mostly zero array to another in place, at the cost of its few other elements.
 
-The gradient of every small read in a loop is such a sum. All that adding the zeros does is to turn -0 into
-+0. So only the first trip adds them, and the rewrite is made only where the loop cannot bring a -0 back.
+The gradient of every small read is such a sum. All that adding the zeros would do is to turn -0 into +0, and
+`jax.jit` skips them too.
 """
 
 from __future__ import annotations
@@ -9,9 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from cinnjax.ir import combiners
-from cinnjax.ir.buffers import Buffer
-from cinnjax.ir.expr import Expr, const
-from cinnjax.ir.graph import Branch, Carry, Compute, Graph, Loop, Node, Scope, Update, position
+from cinnjax.ir.buffers import Buffer, loads
+from cinnjax.ir.dtypes import F32
+from cinnjax.ir.expr import Expr, const, convert
+from cinnjax.ir.graph import Compute, Graph, Node, Update, position
 from cinnjax.ir.products import volume
 
 # The updates may touch at most 1/this of the array, and this many nodes are followed to find them.
@@ -28,35 +29,20 @@ class _Sum:
 
 
 def add_in_place(graph: Graph, makers: dict[Buffer, Node]) -> Graph:
-    search, replaced = _Search(makers), dict[Node, list[Node]]()
-    for loop in graph.nodes:
-        if not isinstance(loop, Loop) or loop.control.op != "axis":
-            continue
-        for carry in loop.carries:
-            sums = search.sums(carry)
-            for found in sums:
-                replaced[found.node] = _updates(found, found.dense)
-            if sums and search.may_be_minus_zero(carry):
-                earliest = sums[-1]
-                added, chosen = _zeros_once(earliest, loop)
-                replaced[earliest.node] = [added, chosen, *_updates(earliest, chosen.results[0])]
-    return replace(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+    search, nodes = _Search(makers), list[Node]()
+    for node in graph.nodes:
+        found = search.as_sum(node) if isinstance(node, Compute) else None
+        nodes += _updates(found) if found else [node]
+    return replace(graph, nodes=tuple(nodes))
 
 
-def _zeros_once(found: _Sum, loop: Loop) -> tuple[Compute, Branch]:
-    """The nodes of `dense + 0 if this is the first trip else dense`."""
-    dense, shape, scope = found.dense, found.node.shape, found.node.scope
-    first_trip, later = (Scope(scope, scope.depth + 1, trips) for trips in (loop.scope.trips, scope.trips))
-    added, result = Buffer(dense.dtype, dense.size), Buffer(dense.dtype, dense.size)
-    return (
-        Compute((added,), first_trip, shape, dense[position(dense.size)] + 0),
-        Branch((result,), scope, (shape,), (loop.control < 1,), (first_trip, later), ((added,), (dense,))),
-    )
-
-
-def _updates(found: _Sum, base: Buffer) -> list[Node]:
-    """The sum as a chain of additions to `base`."""
-    chain, add = list[Node](), combiners.simple("add", base.dtype)
+def _updates(found: _Sum) -> list[Node]:
+    """The sum as a chain of additions."""
+    chain, base, dtype = list[Node](), found.dense, found.dense.dtype
+    if dtype.is_narrow:
+        add = combiners.Combiner("combine", combiners.function("combine", [dtype] * 2, lambda *x: [_sum(*x)]))
+    else:
+        add = combiners.simple("add", dtype)
     for n, update in enumerate(found.updates, 1):
         result = found.node.results[0] if n == len(found.updates) else Buffer(base.dtype, base.size)
         chain.append(replace(update, results=(result,), scope=found.node.scope, base=base, combiner=add))
@@ -67,20 +53,6 @@ def _updates(found: _Sum, base: Buffer) -> list[Node]:
 @dataclass(frozen=True, slots=True)
 class _Search:
     makers: dict[Buffer, Node]
-
-    def sums(self, carry: Carry) -> list[_Sum]:
-        """Those on the way back from the carry's next value to the carry, if nothing on it can make a -0."""
-        found, buffer = list[_Sum](), carry.next
-        while buffer is not carry.state:
-            node = self.makers.get(buffer)
-            if isinstance(node, Update) and node.base and (_adds(node) or _clears(node)):
-                buffer = node.base
-            elif isinstance(node, Compute) and not buffer.dtype.is_narrow and (sparse := self.as_sum(node)):
-                found.append(sparse)
-                buffer = sparse.dense
-            else:
-                return []
-        return found
 
     def as_sum(self, node: Compute) -> _Sum | None:
         pair = _addends(node)
@@ -109,30 +81,26 @@ class _Search:
     def writes_over_zeros(self, node: Update) -> bool:
         return not node.combiner and not node.clashing and self.is_zero(node.base)
 
-    def constant(self, buffer: Buffer | None) -> Expr | None:
-        node = self.makers.get(buffer) if buffer else None
-        return node.body if isinstance(node, Compute) and node.body.op == "const" else None
-
     def is_zero(self, buffer: Buffer | None) -> bool:
-        return buffer is not None and self.constant(buffer) is const(0, buffer.dtype)
+        node = self.makers.get(buffer) if buffer else None
+        return isinstance(node, Compute) and node.body is const(0, node.body.dtype)
 
-    def may_be_minus_zero(self, carry: Carry) -> bool:
-        first, dtype = self.constant(carry.first), carry.state.dtype
-        return dtype.is_float and (first is None or first is const(-0.0, dtype))
+
+def _sum(a: Expr, b: Expr) -> Expr:
+    return convert(convert(a, F32) + convert(b, F32), a.dtype) if a.dtype.is_narrow else a + b
 
 
 def _addends(node: Node | None) -> list[Buffer]:
     """The two arrays that the node adds, element by element, if that is what it does."""
-    if not isinstance(node, Compute) or node.body.op != "add":
+    if not isinstance(node, Compute) or node.body.op != ("convert" if node.body.dtype.is_narrow else "add"):
         return []
-    size, args = node.results[0].size, node.body.args
-    is_plain = all(x.op == "load" and x.attr.size == size and x.args[0] is position(size) for x in args)
-    return [x.attr for x in args] if is_plain else []
+    (result,), args = node.results, loads([node.body])
+    is_plain = len(args) == 2 and all(
+        (x.dtype, x.attr.size) == (result.dtype, result.size) and x.args[0] is position(result.size)
+        for x in args
+    )
+    return [x.attr for x in args] if is_plain and node.body is _sum(*args) else []
 
 
 def _adds(node: Update) -> bool:
     return node.combiner is not None and node.combiner.name == "add"
-
-
-def _clears(node: Update) -> bool:
-    return node.combiner is None and node.value is const(0, node.value.dtype)

@@ -92,8 +92,10 @@ def _scatter(b: Builder, op: Op, *operands: Tensor) -> Tensor:
 
     combiner = None
     if region.yields[0] is not region.params[1]:
-        # Only a simple combiner runs in float32, and it need not where each element is touched once.
-        dtype = accumulator_type(x.dtype) if clashing and simple_op(region) else x.dtype
+        # Only sums and products gain from float32, and only where an element may be touched again.
+        is_unique = "unique_indices" in op.raw.attributes and op["unique_indices"].value
+        accumulates = clashing and not is_unique and simple_op(region) in ("add", "mul")
+        dtype = accumulator_type(x.dtype) if accumulates else x.dtype
         x, values = cast(b, x, dtype), cast(b, values, dtype)
         combiner = (
             Combiner("combine", as_function(region, "combine")) if dtype.is_narrow else recognise(region)

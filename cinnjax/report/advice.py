@@ -18,7 +18,7 @@ _ADVICE = {
     "A library's run-time error check can often be switched off.",
     "chosen algorithm|given tolerance": "Drop that argument, if the default precision will do.",
     "a large ": "Nothing to do: XLA's routine is the faster one.",
-    "XLA folds|XLA fuses|XLA writes": "Nothing to do: it costs least there.",
+    "XLA folds|XLA fuses|XLA writes|XLA moves": "Nothing to do: it costs least there.",
     "sort along a long axis": "If you need only the extreme, use max or argmax, which fuse at any length.",
     "unstable sort": "Ask for a stable sort, whose result is defined, to fuse it.",
     "library call": "Nothing to do: XLA calls a tuned library, and the work around it is still fused.",

@@ -79,7 +79,7 @@ REFUSED = {
     "callback": ("pure_callback", "callback", callback, array(3)),
     "complex": ("tanh", "complex numbers", jnp.tanh, array(3, dtype=np.complex64)),
     "complex factorisation": ("lu", "complex numbers", lax.linalg.lu, array(3, 3, dtype=np.complex64)),
-    "small complex write": ("scatter", "in place", lambda z: z.at[1].set(0), array(999, dtype=np.complex64)),
+    "small complex write": ("scatter", "in place", lambda z: z.at[1].set(0), array(9999, dtype=np.complex64)),
     "float8": ("neg", "float8", lax.neg, array(3, dtype=jnp.float8_e4m3fn)),
     "int4": ("neg", "int4", lax.neg, array(3, dtype=jnp.int4)),
     "other keys": ("random_bits", "key<rbg>", jax.random.bits, jax.random.key(0, impl="rbg")),

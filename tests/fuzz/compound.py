@@ -141,6 +141,19 @@ def through_complex(s, x):
     return s.let(f"(lambda z: z.real - z.imag)({result})", bound)
 
 
+@operation(2, linear=True)
+def sparse_sum(s, x):
+    """A dense array plus zeros with a few updates, as the gradient of a small read makes."""
+    require(x.size and x.kind != "b")
+    axis, at = s.axis(x), s.cast(s.indices(s.choose((), (2,), (3,)), max(x.shape, default=1)), "int32")
+    x, before = s.summable(x, 8), ":, " * axis
+    update = f"{x}.at[{before}{at}].get(mode='clip')"
+    zeros = f"jnp.zeros_like({x}).at[{before}{at}]"
+    terms = [x, *(f"{zeros}.{how}({update})" for how in s.choose(["add"], ["set"], ["set", "add"]))]
+    s.rng.shuffle(terms)
+    return s.let(" + ".join(map(str, terms)), 8 * x.bound)
+
+
 @operation()
 def own_combiner(s, x):
     require(x.kind in "iu" and x.size)

@@ -1,0 +1,135 @@
+"""Supported equations that are better left to XLA, because of what is around them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from cinnjax.frontend import catalogue, jaxprs, limits, support
+from cinnjax.frontend.group import Refusal
+from cinnjax.frontend.jaxprs import elements, variables
+from cinnjax.frontend.primitives import constant_p
+
+_FOLDED_INTO_PRODUCTS = catalogue.RESHAPES | {"transpose", "convert_element_type"}
+
+
+def beside_products(
+    eqns: Sequence[JaxprEqn], results: set[Var], refused: dict[JaxprEqn, Refusal]
+) -> dict[JaxprEqn, Refusal]:
+    """Transposes, reshapes and casts that only feed or follow one of XLA's products, which absorbs them."""
+    products = {eqn for eqn in refused if eqn.primitive.name in support.PRODUCTS}
+    candidates = [e for e in eqns if e.primitive.name in _FOLDED_INTO_PRODUCTS and e not in refused]
+    if not products or not candidates:
+        return {}
+    users: dict[Var, list[JaxprEqn]] = defaultdict(list)
+    for eqn in eqns:
+        for var in variables(eqn.invars):
+            users[var].append(eqn)
+
+    feeding = set(products)
+    for eqn in reversed(candidates):
+        if eqn.outvars[0] not in results and feeding.issuperset(users[eqn.outvars[0]]):
+            feeding.add(eqn)
+    following, made = set(), {eqn.outvars[0] for eqn in products}
+    for eqn in candidates:
+        operand = eqn.invars[0]
+        if isinstance(operand, Var) and operand in made and len(users[operand]) == 1 and _is_absorbed(eqn):
+            following.add(eqn)
+            made.add(eqn.outvars[0])
+    reason = "XLA folds it into the matrix product or convolution beside it"
+    return {eqn: Refusal(eqn, reason) for eqn in (feeding - products) | following}
+
+
+def _is_absorbed(eqn: JaxprEqn) -> bool:
+    """A product can swap its operands, but any other order of its result costs XLA a copy, and us nothing."""
+    order = tuple(eqn.params.get("permutation", ()))
+    return order[:-2] == tuple(range(len(order) - 2))
+
+
+def beside_maps(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal]) -> dict[JaxprEqn, Refusal]:
+    """Stretches of nothing but cheap arithmetic that touch an element-wise operation of XLA's.
+
+    XLA runs them in that operation's loop, where a group would have to store what crosses over.
+    """
+    maps = {eqn for eqn in refused if _is_map(eqn) and eqn.primitive is not constant_p}
+    if not maps:
+        return {}
+    neighbours: dict[JaxprEqn, list[JaxprEqn]] = defaultdict(list)
+    makers = {var: eqn for eqn in eqns if eqn.primitive is not constant_p for var in eqn.outvars}
+    for eqn in eqns:
+        for maker in filter(None, map(makers.get, variables(eqn.invars))):
+            neighbours[eqn].append(maker)
+            neighbours[maker].append(eqn)
+
+    left, seen = [], set(refused)
+    for start in (eqn for touched in maps for eqn in neighbours[touched]):
+        stretch = [] if start in seen else [start]
+        seen.add(start)
+        for eqn in stretch:
+            stretch += [other for other in dict.fromkeys(neighbours[eqn]) if other not in seen]
+            seen.update(neighbours[eqn])
+        if all(eqn.primitive.name in catalogue.PATTERNS for eqn in stretch):
+            left += stretch
+    return {eqn: Refusal(eqn, "XLA fuses it with the element-wise operation beside it") for eqn in left}
+
+
+def _is_map(eqn: JaxprEqn) -> bool:
+    return catalogue.SUPPORTED.get(eqn.primitive.name) == "element-wise"
+
+
+def folded_constants(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal]) -> dict[JaxprEqn, Refusal]:
+    """Work on large constants alone, which XLA does once, when it compiles."""
+    folded = {}
+    constants: set[Var] = set()
+    for eqn in eqns:
+        operands = variables(eqn.invars)
+        if eqn.primitive is constant_p:
+            constants.update(eqn.outvars if elements(eqn.outvars[0]) > limits.EMBEDDED_ELEMENTS else ())
+        elif operands and constants.issuperset(operands) and eqn not in refused:
+            grows = max(map(elements, eqn.outvars)) > max(map(elements, operands))
+            if not grows and catalogue.kind(eqn) != "loop":
+                constants.update(eqn.outvars)
+                folded[eqn] = Refusal(eqn, "it depends on constants alone, which XLA folds")
+    return folded
+
+
+def small_complex_writes(eqns: Sequence[JaxprEqn]) -> dict[JaxprEqn, Refusal]:
+    """We would copy the whole array to take its parts apart, which only a loop's many writes repay."""
+
+    def holds_one(eqn: JaxprEqn) -> bool:
+        return any(jaxprs.is_small_write(e) and jaxprs.is_complex(e.invars[0]) for e in jaxprs.walk([eqn]))
+
+    reason = "XLA writes a part of a complex array in place"
+    return {eqn: Refusal(eqn, reason) for eqn in eqns if holds_one(eqn) and not support.loops(eqn)}
+
+
+def sums_with_small_writes(
+    eqns: Sequence[JaxprEqn], refused: Collection[JaxprEqn]
+) -> dict[JaxprEqn, Refusal]:
+    """Where one of XLA's writes goes into zeros, it adds only what was written."""
+    sparse = {eqn.outvars[0] for eqn in refused if jaxprs.is_small_write(eqn)}
+    sums = (eqn for eqn in eqns if eqn.primitive.name in ("add", "add_any"))
+    reason = "XLA folds it into the small write before it"
+    return {eqn: Refusal(eqn, reason) for eqn in sums if not sparse.isdisjoint(variables(eqn.invars))}
+
+
+def invariants(eqns: Sequence[JaxprEqn], fixed: Collection[Var]) -> dict[JaxprEqn, Refusal]:
+    """Costly work on values that are `fixed` in XLA's loop. In a group, it would be done on every trip."""
+    known, same, constant = set(fixed), list[JaxprEqn](), set[Var]()
+    for eqn in eqns:
+        operands = variables(eqn.invars)
+        if constant.issuperset(operands):
+            constant.update(eqn.outvars)
+        elif known.issuperset(set(operands) - constant) and not eqn.effects:
+            known.update(eqn.outvars)
+            same.append(eqn)
+    left, needed = [], set[Var]()
+    for eqn in reversed(same):
+        is_cheap = eqn.primitive.name in catalogue.PATTERNS or catalogue.kind(eqn) == "injective"
+        if not is_cheap or not needed.isdisjoint(eqn.outvars):
+            left.append(eqn)
+            needed.update(variables(eqn.invars))
+    reason = "XLA moves it out of the loop, as it is the same on every trip"
+    return {eqn: Refusal(eqn, reason) for eqn in left if eqn.primitive.name not in catalogue.VIEWS}

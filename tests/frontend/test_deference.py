@@ -1,0 +1,73 @@
+"""What stays with XLA, or shares its buffers, so that XLA's own savings in a loop are not lost."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import cinnjax
+from tests.frontend.helpers import partition_of, reasons
+from tests.support import assert_close, assert_equal, bf16, normal, run_natively, whole_numbers
+
+TABLE, ROWS = whole_numbers(500, 64), np.int32([3, 7, 3])
+
+
+def xlas(x):
+    return jnp.fft.fft(x).real
+
+
+@pytest.mark.parametrize("loop", ["scan", "while"])
+def test_costly_work_that_is_the_same_on_every_trip_is_left_for_xla_to_move(loop):
+    def fn(x, c):
+        step = lambda _, c: xlas(jnp.sin(c * 2 * x + jnp.tanh(x * 3).sum(0)).mean(0)) / 64
+        return lax.fori_loop(0, 3 if loop == "scan" else (c[0] < 99) + 2, step, c)
+
+    x, c = normal(500, 64), normal(64)
+    partition = partition_of(fn, x, c)
+
+    moved = {refusal.primitive for refusal in partition.refusals if "out of the loop" in refusal.reason}
+    assert moved == {"mul", "tanh", "reduce_sum"}
+    assert any("sin" in group.primitives for group in partition.groups)
+    assert_close(run_natively(fn, x, c, backend="auto"), jax.jit(fn)(x, c), atol=1e-4)
+
+
+def test_a_few_sums_into_a_large_narrow_array_stay_with_xla():
+    sparse = lambda x, rows: jnp.tanh(x + jnp.zeros_like(x).at[rows].add(1))
+    assert set(reasons(partition_of(sparse, TABLE.astype(bf16), ROWS))) == {"scatter-add", "add"}
+    assert not reasons(partition_of(sparse, TABLE, ROWS))
+
+
+WRITES = {
+    "scatter": lambda x, rows: x.at[rows].add(1),
+    "two in turn": lambda x, rows: lax.dynamic_update_slice(x.at[rows].max(2), x[:2], (rows[1], 0)),
+    "in a branch": lambda x, rows: lax.cond(rows[0] > 0, lambda: x.at[rows].add(1), lambda: x),
+    "narrow maximum": lambda x, rows: x.at[rows].max(2),
+    "narrow unique sum": lambda x, rows: x.at[rows[:2]].add(1, unique_indices=True),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_small_write_in_a_callers_loop_is_in_place_and_spares_the_argument(name):
+    write, table = WRITES[name], TABLE.astype(bf16 if "narrow" in name else np.float32)
+    fused = cinnjax.fuse(write, backend="native")
+    run = lambda step: jax.jit(lambda x: lax.fori_loop(0, 9, lambda t, x: step(x, ROWS + t), x))
+    x = jnp.array(table)
+
+    lowered = run(fused).lower(x)
+
+    assert "output_operand_alias<" in lowered.as_text()
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < table.nbytes / 2
+    assert_equal((run(fused)(x), fused(x, ROWS), x), (run(write)(x), write(x, ROWS), table))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bf16])
+def test_the_gradient_of_a_small_read_is_added_in_place(dtype):
+    def fn(total, row):
+        return total + jax.grad(lambda x: (x[row] * 3).sum())(total)
+
+    table = TABLE.astype(dtype)
+    (group,) = cinnjax.explain(cinnjax.fuse(fn, backend="native", donate_argnums=0), table, 7).groups
+
+    assert sum(kernel.bytes_moved for kernel in group.kernels) < table.nbytes / 50
+    assert_equal(run_natively(fn, jnp.array(table), 7, whole=True, donate_argnums=0), fn(jnp.array(table), 7))
