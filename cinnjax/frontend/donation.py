@@ -39,16 +39,17 @@ def dying_inputs(
 ) -> dict[Draft, set[Var]]:
     """For each group, the inputs that nothing reads afterwards, if the program owns or only updates them.
 
-    A set of groups has a bit for each position in `steps`, and -1 is all of them.
+    A set of groups has a bit for each, and -1 is all of them.
     """
+    bits = {group: 1 << n for n, group in enumerate(step for step in steps if isinstance(step, Draft))}
     waiting: dict[Var, int] = defaultdict(int)  # the groups that need the value, however indirectly
     # The groups by whose start, and by whose end, all reads of the value are over.
     by_start: dict[Var, int] = defaultdict(lambda: -1, dict.fromkeys(results, 0))
     by_end: dict[Var, int] = defaultdict(lambda: -1, dict.fromkeys(results, 0))
     readers: dict[Var, int] = defaultdict(int)
-    for time, step in reversed(list(enumerate(steps))):
+    for step in reversed(steps):
         if isinstance(step, Draft):
-            operands, outputs, itself = list(step.inputs), list(step.outputs), 1 << time
+            operands, outputs, itself = list(step.inputs), list(step.outputs), bits[step]
         else:
             operands, outputs, itself = variables(step.invars), list(step.outvars), 0
         later = done = functools.reduce(operator.or_, (waiting[v] for v in outputs), 0)
@@ -62,11 +63,10 @@ def dying_inputs(
 
     owned = set(given_up)
     dying = {}
-    for time, step in enumerate(steps):
+    for step in steps:
         if isinstance(step, Draft):
             updated = _updated(step)
-            found = [var for var in step.inputs if var in owned or var in updated]
-            found = [var for var in found if by_end[var] >> time & 1]
+            found = [v for v in step.inputs if (v in owned or v in updated) and by_end[v] & bits[step]]
             if len(step.outputs) > limits.PIECE_RESULTS:  # as a loop's may be, which cannot be cut
                 found = heapq.nlargest(limits.PIECE_RESULTS, found, size_in_bytes)
             dying[step] = set(found)
