@@ -51,6 +51,8 @@ def _limits():
         "`sort`": f"the axis has at most {limits.SORT_LENGTH} elements. A sort with a payload must be stable",
         "`top_k`": f"the axis has at most {limits.SORT_LENGTH} elements; "
         f"or k is at most {limits.TOP_PASSES} and the type has at most 32 bits",
+        "`scatter-add`, `scatter-mul` of 16-bit floats": "its indices are unique; or it writes at least "
+        f"1/{limits.SPARSITY} of the array; or that has at most {limits.LARGE_ARRAY:,} elements",
         "`cholesky`, `lu`, `triangular_solve`": f"no side is above {limits.MATRIX_SIDE}",
         "`scan`, `while`, `cond`": "its whole body is, and has at most "
         f"{limits.GROUP_EQUATIONS:,} operations. Otherwise the body has groups of its own",

@@ -132,6 +132,12 @@ def barred_operands(eqn: core.JaxprEqn) -> list[int]:
     return [i for i in range(len(eqn.invars)) if (barred if isinstance(barred, bool) else barred[i])]
 
 
+@functools.cache
+def is_jaxs_own(primitive: core.Primitive) -> bool:
+    """Another library may give its primitive the name of one of JAX's."""
+    return primitive_named(primitive.name) is primitive
+
+
 def barrier_primitive() -> core.Primitive:
     from jax._src.lax import lax
 

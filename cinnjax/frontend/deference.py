@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from cinnjax.frontend import catalogue, jaxprs, limits, support
+from cinnjax.frontend import catalogue, compat, jaxprs, limits, support
 from cinnjax.frontend.group import Refusal
 from cinnjax.frontend.jaxprs import elements, variables
 from cinnjax.frontend.primitives import constant_p
@@ -95,14 +95,26 @@ def folded_constants(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal])
     return folded
 
 
-def small_complex_writes(eqns: Sequence[JaxprEqn]) -> dict[JaxprEqn, Refusal]:
-    """We would copy the whole array to take its parts apart, which only a loop's many writes repay."""
+def complex_writes(eqns: Sequence[JaxprEqn]) -> dict[JaxprEqn, Refusal]:
+    """We copy a complex array to take its parts apart, and scatter each part by itself."""
 
-    def holds_one(eqn: JaxprEqn) -> bool:
-        return any(jaxprs.is_small_write(e) and jaxprs.is_complex(e.invars[0]) for e in jaxprs.walk([eqn]))
+    def hardly_changes_one(eqn: JaxprEqn, times: int) -> bool:
+        if jaxprs.is_small_write(eqn, times):
+            return jaxprs.is_complex(eqn.invars[0])
+        bodies = [compat.opened(body)[0] for _, body in jaxprs.bodies(eqn)]
+        if eqn.primitive.name == "cond" and times == 1:
+            unchanged = (var for body in bodies for var in set(variables(body.outvars)) & set(body.invars))
+            if any(elements(var) > limits.LARGE_ARRAY and jaxprs.is_complex(var) for var in unchanged):
+                return True
+        times *= eqn.params.get("length", 1) if bodies else 1
+        return any(hardly_changes_one(inner, times) for body in bodies for inner in body.eqns)
+
+    def is_scatter(eqn: JaxprEqn) -> bool:
+        writes = eqn.primitive.name in jaxprs.SCATTERS and jaxprs.update(eqn) is not None
+        return writes and elements(eqn.invars[2]) > limits.LARGE_ARRAY and jaxprs.is_complex(eqn.invars[0])
 
     reason = "XLA writes a part of a complex array in place"
-    return {eqn: Refusal(eqn, reason) for eqn in eqns if holds_one(eqn) and not support.loops(eqn)}
+    return {eqn: Refusal(eqn, reason) for eqn in eqns if is_scatter(eqn) or hardly_changes_one(eqn, 1)}
 
 
 def sums_with_small_writes(

@@ -42,7 +42,7 @@ def _share_of_a_call(eqn: JaxprEqn) -> float:
     name = eqn.primitive.name
     if name in _LIBRARY_CALLS:
         return 1
-    if catalogue.kind(eqn) == "reduction" and not name.startswith("scatter"):
+    if catalogue.kind(eqn) == "reduction" and name not in jaxprs.SCATTERS:
         return 1 / limits.MANY_REDUCTIONS
     return 1 / limits.MANY_EQUATIONS
 
@@ -51,8 +51,8 @@ def _work(eqn: JaxprEqn) -> int:
     name = eqn.primitive.name
     if name == "cond":
         return 0
-    if name == "dynamic_update_slice":
-        return jaxprs.elements(eqn.invars[1])
+    if name == "dynamic_update_slice" and (written := jaxprs.update(eqn)) is not None:
+        return jaxprs.elements(written)
     largest = max(map(jaxprs.elements, eqn.outvars if name in _READS else (*eqn.invars, *eqn.outvars)))
     if name in catalogue.CHEAP_ARITHMETIC or catalogue.kind(eqn) == "injective":
         return largest

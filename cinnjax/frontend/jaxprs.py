@@ -13,6 +13,7 @@ from cinnjax.frontend import compat, limits
 from cinnjax.frontend.compat import Atom, Jaxpr
 
 CONTROL_FLOW = frozenset({"scan", "while", "cond"})
+SCATTERS = frozenset({"scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub"})
 
 # The parameters whose jaxprs are programs in their own right, and so can hold groups.
 _BODIES = {
@@ -91,13 +92,17 @@ def dtype(atom: Any) -> Any:
     return atom.aval.dtype
 
 
-def is_small_write(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` changes so little of its first operand that a copy of that would be most of the work."""
-    name = eqn.primitive.name
-    if name != "dynamic_update_slice" and not name.startswith("scatter"):
+def update(eqn: JaxprEqn) -> Atom | None:
+    """What `eqn` writes into a part of its first operand, if it does."""
+    position = 2 if eqn.primitive.name in SCATTERS else int(eqn.primitive.name == "dynamic_update_slice")
+    return eqn.invars[position] if position and compat.is_jaxs_own(eqn.primitive) else None
+
+
+def is_small_write(eqn: JaxprEqn, times: int = 1) -> bool:
+    """Whether `eqn`, run so many times, changes so little of an array that a copy would cost far more."""
+    if (written := update(eqn)) is None:
         return False
-    written = elements(eqn.invars[2 if name.startswith("scatter") else 1])
-    return elements(eqn.invars[0]) > max(limits.SPARSITY * written, limits.LARGE_ARRAY)
+    return elements(eqn.invars[0]) > max(limits.SPARSITY * times * elements(written), limits.LARGE_ARRAY)
 
 
 def is_complex(atom: Any) -> bool:

@@ -35,7 +35,7 @@ def assign(jaxpr: compat.Jaxpr, options: Options, platform: str, devices: int, f
     refused |= deference.beside_products(eqns, results, refused)
     if options.backend == "auto":
         refused |= deference.beside_maps(eqns, refused) | deference.folded_constants(eqns, refused)
-        refused = deference.small_complex_writes(eqns) | deference.invariants(eqns, fixed) | refused
+        refused = deference.complex_writes(eqns) | deference.invariants(eqns, fixed) | refused
         refused = deference.sums_with_small_writes(eqns, refused) | refused
 
     members: set[JaxprEqn] = set()

@@ -72,17 +72,13 @@ def _reason(eqn: JaxprEqn, options: Options, platform: str, is_nested: bool) -> 
             return why
     if isinstance(eqn.params.get("accuracy"), jax.lax.Tolerance):
         return "it asks for a given tolerance"
-    if name not in catalogue.SUPPORTED or not (eqn.primitive is constant_p or _is_well_known(eqn.primitive)):
+    if name not in catalogue.SUPPORTED or not (
+        eqn.primitive is constant_p or compat.is_jaxs_own(eqn.primitive)
+    ):
         return _lowered(eqn).reason
     if name not in catalogue.ON_COMPLEX and any(map(jaxprs.is_complex, (*eqn.invars, *eqn.outvars))):
         return "it is not supported on complex numbers"
     return _SHAPE_RULES[name](eqn, platform) if name in _SHAPE_RULES else None
-
-
-@functools.cache
-def _is_well_known(primitive: Any) -> bool:
-    """Another library may give its primitive the name of one of JAX's."""
-    return compat.primitive_named(primitive.name) is primitive
 
 
 @functools.lru_cache(maxsize=4096)

@@ -31,7 +31,7 @@ from cinnjax.ir.rewrite import call, rewriter, substitute
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = prune(add_in_place(graph, producers(graph.nodes)))
+    graph = prune(add_in_place(graph, producers(graph.nodes), uses(graph)))
     counts, makers = uses(graph), producers(graph.nodes)
 
     def simpler(node: Node) -> Node:

@@ -1,11 +1,12 @@
 """Adds a mostly zero array to another in place, at the cost of its few other elements.
 
-The gradient of every small read is such a sum. All that adding the zeros would do is to turn -0 into +0, and
-`jax.jit` skips them too.
+The gradient of every small read is such a sum. The updates are then added one by one, which rounds them more
+coarsely, so repeated ones are added this way only in the form in which `jax.jit` does the same.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from cinnjax.ir import combiners
@@ -28,8 +29,8 @@ class _Sum:
     updates: list[Update]
 
 
-def add_in_place(graph: Graph, makers: dict[Buffer, Node]) -> Graph:
-    search, nodes = _Search(makers), list[Node]()
+def add_in_place(graph: Graph, makers: dict[Buffer, Node], uses: Counter[Buffer]) -> Graph:
+    search, nodes = _Search(makers, uses), list[Node]()
     for node in graph.nodes:
         found = search.as_sum(node) if isinstance(node, Compute) else None
         nodes += _updates(found) if found else [node]
@@ -53,28 +54,34 @@ def _updates(found: _Sum) -> list[Node]:
 @dataclass(frozen=True, slots=True)
 class _Search:
     makers: dict[Buffer, Node]
+    uses: Counter[Buffer]
 
     def as_sum(self, node: Compute) -> _Sum | None:
         pair = _addends(node)
         for dense, other in zip(pair, reversed(pair), strict=True):
-            if updates := self.updates(other):
+            updates = self.updates(other) or []
+            if updates and all(x.shape == node.shape and self.is_zero(x.base) for x in updates if x.clashing):
                 return _Sum(node, dense, updates)
         return None
 
     def updates(self, buffer: Buffer) -> list[Update] | None:
-        """Those that the array is the sum of, if it is zero elsewhere."""
+        """Those that the array is the sum of, if it is zero elsewhere and has no other use."""
         found: list[Update] = []
         pending = [buffer]
         for _ in range(_MOST_TERMS):
             if not pending:
                 return found if _SPARSITY * sum(volume(x.axes) for x in found) <= buffer.size else None
             node = self.makers.get(part := pending.pop())
+            if self.is_zero(part):
+                continue
+            if self.uses[part] > 1:
+                break
             if isinstance(node, Update) and node.base and (_adds(node) or self.writes_over_zeros(node)):
                 found.append(node)
                 pending.append(node.base)
             elif addends := _addends(node):
                 pending += addends
-            elif not self.is_zero(part):
+            else:
                 break
         return None
 

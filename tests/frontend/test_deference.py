@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir
 
 import cinnjax
 from tests.frontend.helpers import partition_of, reasons
@@ -71,3 +73,45 @@ def test_the_gradient_of_a_small_read_is_added_in_place(dtype):
 
     assert sum(kernel.bytes_moved for kernel in group.kernels) < table.nbytes / 50
     assert_equal(run_natively(fn, jnp.array(table), 7, whole=True, donate_argnums=0), fn(jnp.array(table), 7))
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda x, sums: x + sums.reshape(x.shape),
+        lambda x, sums: (x.ravel() + sums, sums.max()),
+    ],
+    ids=["reshaped", "used twice"],
+)
+def test_many_small_updates_are_not_lost_in_a_large_value(total):
+    fn = lambda x, at, values: total(x, jax.ops.segment_sum(values, at, x.size))
+    args = np.full((100, 100), 2**24, np.float32), np.zeros(2000, np.int32), np.ones(2000, np.float32)
+
+    got = run_natively(fn, *args, whole=True)
+
+    assert jax.tree.leaves(got)[0].max() == 2**24 + 2000
+    assert_equal(got, jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize(
+    "fn, is_ours",
+    [
+        (lambda z: lax.cond(z[0].real > 0, lambda: z * 2, lambda: z), False),
+        (lambda z: lax.cond(z[0].real > 0, lambda: z * 2, lambda: -z), True),
+        (lambda z: lax.fori_loop(1, 9, lambda i, z: z.at[i].set(z[i - 1] * 1j), z), False),
+        (lambda z: lax.fori_loop(1, len(z), lambda i, z: z.at[i].set(z[i - 1] * 1j), z), True),
+    ],
+)
+def test_a_large_complex_array_that_hardly_changes_stays_with_xla(fn, is_ours):
+    refused = reasons(partition_of(fn, np.ones(50_000, np.complex64)))
+    assert refused.keys().isdisjoint({"cond", "scan"}) == is_ours
+
+
+@pytest.mark.parametrize("name", ["scatter", "scatter_to_all", "dynamic_update_slice"])
+def test_another_librarys_primitive_is_not_taken_for_a_write(name):
+    primitive = core.Primitive(name)
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(lambda x: x * 2, multiple_results=False))
+    fn = lambda x: primitive.bind(x + 1) - x
+
+    assert_equal(run_natively(fn, TABLE, backend="auto", whole=True), TABLE + 2)
