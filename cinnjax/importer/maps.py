@@ -31,7 +31,7 @@ def _constant(b: Builder, op: Op) -> Tensor:
 
 @imports("optimization_barrier")
 def _barrier(b: Builder, op: Op, *operands: Tensor) -> list[Tensor]:
-    """Copies that hide where they came from, so no work is shared across them and no product contracted."""
+    """Copies that hide where they came from, so no node is merged across them and no product contracted."""
     return [
         Tensor(b.define(x.shape, x.flat(position(x.size))).buffer, x.shape) if x.size else x for x in operands
     ]

@@ -54,6 +54,7 @@ def _wide(x):
 
 def _convert(eqn, x):
     dtype = eqn.outvars[0].aval.dtype
+    x = x if dtype.kind == "c" else x.real
     if kind_of(x.dtype) != "f" or dtype.kind not in "iu":
         return x
     x, limits = _wide(x), np.iinfo(dtype)
