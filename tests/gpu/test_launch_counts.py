@@ -73,7 +73,8 @@ def test_the_tests_can_launch_a_kernel_by_itself():
 def test_a_launch_whose_results_are_the_whole_state_of_xlas_loop():
     step = lambda state: (lax.optimization_barrier(state[0]) * 2, state[1] + 1)
     program = lambda x: lax.while_loop(lambda state: state[1] < 3, step, (x, np.int32(0)))
+    fused = cinnjax.fuse(program, backend="native", deny=["optimization_barrier"])
 
-    count = gpu_launches.count(cinnjax.fuse(program, backend="native"), array(5))
+    count = gpu_launches.count(fused, array(5))
 
     assert count.loops == 1 and count.ours > 0
