@@ -86,7 +86,7 @@ def folded_constants(eqns: Sequence[JaxprEqn], refused: dict[JaxprEqn, Refusal])
     for eqn in eqns:
         operands = variables(eqn.invars)
         if eqn.primitive is constant_p:
-            constants.update(eqn.outvars if elements(eqn.outvars[0]) > limits.EMBEDDED_ELEMENTS else ())
+            constants.update(eqn.outvars if jaxprs.is_large_constant(eqn) else ())
         elif operands and constants.issuperset(operands) and eqn not in refused:
             grows = max(map(elements, eqn.outvars)) > max(map(elements, operands))
             if not grows and catalogue.kind(eqn) != "loop":
@@ -110,8 +110,9 @@ def complex_writes(eqns: Sequence[JaxprEqn]) -> dict[JaxprEqn, Refusal]:
         return any(hardly_changes_one(inner, times) for body in bodies for inner in body.eqns)
 
     def is_scatter(eqn: JaxprEqn) -> bool:
-        writes = eqn.primitive.name in jaxprs.SCATTERS and jaxprs.update(eqn) is not None
-        return writes and elements(eqn.invars[2]) > limits.LARGE_ARRAY and jaxprs.is_complex(eqn.invars[0])
+        if eqn.primitive.name not in jaxprs.SCATTERS or (written := jaxprs.update(eqn)) is None:
+            return False
+        return elements(written) > limits.LARGE_ARRAY and jaxprs.is_complex(eqn.invars[0])
 
     reason = "XLA writes a part of a complex array in place"
     return {eqn: Refusal(eqn, reason) for eqn in eqns if is_scatter(eqn) or hardly_changes_one(eqn, 1)}

@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn
 from cinnjax.frontend import catalogue, jaxprs, limits, support
 from cinnjax.frontend.group import Group
 
-_FREE = catalogue.RESHAPES | {"broadcast_in_dim", "constant", "iota"}
+_FREE = catalogue.VIEWS | {"constant", "iota"}
 _ONE_PASS = catalogue.CHEAP_ARITHMETIC | {"dynamic_slice", "dynamic_update_slice", "slice"}
 # These touch only as many elements as they return, or as they are given to write.
 _READS = frozenset({"dynamic_slice", "gather", "slice"})

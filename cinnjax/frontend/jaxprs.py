@@ -105,6 +105,10 @@ def is_small_write(eqn: JaxprEqn, times: int = 1) -> bool:
     return elements(eqn.invars[0]) > max(limits.SPARSITY * times * elements(written), limits.LARGE_ARRAY)
 
 
+def is_large_constant(constant: JaxprEqn) -> bool:
+    return elements(constant.outvars[0]) > limits.EMBEDDED_ELEMENTS
+
+
 def is_complex(atom: Any) -> bool:
     return bool(jnp.issubdtype(dtype(atom), jnp.complexfloating))
 

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from cinnjax.frontend import catalogue, compat, deference, jaxprs, limits, sharding, support
 from cinnjax.frontend.group import Refusal, source_of
-from cinnjax.frontend.jaxprs import elements, variables
+from cinnjax.frontend.jaxprs import variables
 from cinnjax.frontend.primitives import constant_p
 from cinnjax.options import Options
 
@@ -44,7 +44,7 @@ def assign(jaxpr: compat.Jaxpr, options: Options, platform: str, devices: int, f
     patterns: set[Var] = set()  # made from nothing that is stored
     copies: dict[Var, int] = {}  # how many equations a copy of a follower takes
     for eqn in eqns:
-        if eqn.primitive is constant_p and (eqn in refused or _is_large(eqn)):
+        if eqn.primitive is constant_p and (eqn in refused or jaxprs.is_large_constant(eqn)):
             refused.pop(eqn, None)
         elif eqn not in refused:
             name, operands = eqn.primitive.name, variables(eqn.invars)
@@ -66,10 +66,6 @@ def assign(jaxpr: compat.Jaxpr, options: Options, platform: str, devices: int, f
             if not follows or not computed.isdisjoint(operands):
                 computed.update(eqn.outvars)
     return Roles(members, followers, refused)
-
-
-def _is_large(constant: JaxprEqn) -> bool:
-    return elements(constant.outvars[0]) > limits.EMBEDDED_ELEMENTS
 
 
 def _may_contract(eqn: JaxprEqn) -> bool:

@@ -18,7 +18,7 @@ from cinnjax.importer.combining import product_type
 from cinnjax.importer.maps import cast
 from cinnjax.importer.reader import Op
 from cinnjax.importer.reductions import finished, reduce
-from cinnjax.importer.views import concatenate, reverse
+from cinnjax.importer.views import concatenate, reverse, transpose
 from cinnjax.importer.windows import FEW_TAPS, Window, read_window
 from cinnjax.ir import combiners
 from cinnjax.ir.expr import Expr, const
@@ -52,7 +52,7 @@ def _convolution(b: Builder, op: Op, lhs: Tensor, rhs: Tensor) -> list[Tensor]:
     space = n.kernel_spatial_dimensions
     flipped = tuple(d for d, flag in zip(space, op.integers("window_reversal"), strict=False) if flag)
     filter_axes = (n.kernel_output_feature_dimension, n.kernel_input_feature_dimension, *space)
-    filters = _arranged(b, cast(b, reverse(b, rhs, flipped), dtype), filter_axes)
+    filters = transpose(b, cast(b, reverse(b, rhs, flipped), dtype), filter_axes)
     result_axes = (n.output_batch_dimension, n.output_feature_dimension, *n.output_spatial_dimensions)
     c = _Convolution(
         cast(b, lhs, dtype),
@@ -73,10 +73,6 @@ def _stored(axes: Shape, values: Sequence[_T]) -> tuple[_T, ...]:
     return tuple(values[axes.index(d)] for d in range(len(axes)))
 
 
-def _arranged(b: Builder, x: Tensor, axes: Shape) -> Tensor:
-    return b.view(x, [x.shape[d] for d in axes], lambda at: _stored(axes, at))
-
-
 def _dense(b: Builder, c: _Convolution) -> Tensor:
     # The operand is padded in its own layout, which is the one to keep if the padded array is stored.
     axes, w = c.operand_axes, c.window
@@ -89,7 +85,7 @@ def _dense(b: Builder, c: _Convolution) -> Tensor:
     )
     counts = _stored(axes, (c.operand.shape[axes[0]], c.operand.shape[axes[1]], *c.shape[2:]))
     zero = const(0, c.operand.dtype)
-    padded = _arranged(b, whole.padded(b, c.operand, zero, counts), axes)
+    padded = transpose(b, whole.padded(b, c.operand, zero, counts), axes)
     features, depth = c.filters.shape[:2]
 
     def item(at: Indices, taps: Indices) -> list[Expr]:

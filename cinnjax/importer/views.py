@@ -29,10 +29,13 @@ def _broadcast(b: Builder, op: Op, x: Tensor) -> Tensor:
     return b.view(x, op.shape, lambda at: [at[d] if extent > 1 else ZERO for d, extent in dimensions])
 
 
+def transpose(b: Builder, x: Tensor, order: Shape) -> Tensor:
+    return b.view(x, [x.shape[d] for d in order], lambda at: [at[order.index(d)] for d in range(len(order))])
+
+
 @imports("transpose")
 def _transpose(b: Builder, op: Op, x: Tensor) -> Tensor:
-    order = op.integers("permutation")
-    return b.view(x, op.shape, lambda at: [at[order.index(d)] for d in range(len(order))])
+    return transpose(b, x, op.integers("permutation"))
 
 
 def reverse(b: Builder, x: Tensor, dimensions: Shape) -> Tensor:
