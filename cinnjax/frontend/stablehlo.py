@@ -15,7 +15,8 @@ from jaxlib.mlir import ir
 from cinnjax.frontend import sharding
 from cinnjax.frontend.decompose import DECOMPOSITIONS
 from cinnjax.jax_ir import compat
-from cinnjax.policy.offload.work import OPEN_ENDED_TRIPS, Work
+from cinnjax.policy.estimate import Work
+from cinnjax.policy.offload.work import OPEN_ENDED_TRIPS
 
 
 def module(jaxpr: compat.Jaxpr) -> ir.Module:

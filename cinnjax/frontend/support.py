@@ -14,7 +14,9 @@ from cinnjax.ir.dtypes import ELEMENT_TYPES
 from cinnjax.jax_ir import catalogue, compat, jaxprs
 from cinnjax.jax_ir.primitives import constant_p
 from cinnjax.options import Options
-from cinnjax.policy.offload.work import Meter, Work, is_selection
+from cinnjax.policy.estimate import Work
+from cinnjax.policy.offload.sorts import is_selection
+from cinnjax.policy.offload.work import Meter
 from cinnjax.runtime import machine
 
 LONGEST_SORT = 4096

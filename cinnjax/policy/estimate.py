@@ -10,6 +10,9 @@ _LEAST_GAIN = 1.2
 LONG_SECONDS = 2e-3
 """A program that takes this long hides the cost of moving to another thread."""
 
+Work = dict[str, float]
+"""How much there is to do of each unit that `offload/rates.py` prices."""
+
 
 @dataclass(frozen=True, slots=True)
 class Estimate:

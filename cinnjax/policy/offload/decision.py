@@ -8,9 +8,10 @@ from jax.extend.core import JaxprEqn
 
 from cinnjax.jax_ir import catalogue, jaxprs
 from cinnjax.jax_ir.compat import Atom
-from cinnjax.policy.estimate import Estimate
+from cinnjax.policy.estimate import Estimate, Work
+from cinnjax.policy.offload import factorisations
 from cinnjax.policy.offload.rates import RATES
-from cinnjax.policy.offload.work import Meter, Work, moving
+from cinnjax.policy.offload.work import Meter, moving
 from cinnjax.policy.partition import UNCUT_EQUATIONS
 
 # What a call of ours must win back. It is more than the call takes: XLA compiles a small loop whole, and any
@@ -22,7 +23,7 @@ _WHOLE_LOOP_GAIN = 0.1
 
 # XLA has a tuned routine for each of these, which wins from some size on. It fuses the others as we do.
 _ROUTINES = {"dot_general": "matrix product", "conv_general_dilated": "convolution", "sort": "sort"}
-_ROUTINES |= {"top_k": "sort"} | dict.fromkeys(("cholesky", "lu", "triangular_solve"), "matrix")
+_ROUTINES |= {"top_k": "sort"} | dict.fromkeys(factorisations.PRIMITIVES, "matrix")
 
 
 def price(work: Work, call_seconds: float = 0) -> Estimate:

@@ -12,9 +12,8 @@ from jax.extend.core import JaxprEqn
 from cinnjax.jax_ir import catalogue, jaxprs
 from cinnjax.jax_ir.jaxprs import elements, shape
 from cinnjax.policy import contractions
-from cinnjax.policy.graph import prefers_passes
-
-Work = dict[str, float]
+from cinnjax.policy.estimate import Work
+from cinnjax.policy.offload import factorisations, sorts
 
 # A loop that ends on its data gets the benefit of the doubt: it counts for this many trips.
 OPEN_ENDED_TRIPS = 256
@@ -22,12 +21,11 @@ OPEN_ENDED_TRIPS = 256
 # So much of a program's data is taken to stay in the last cache from one use to the next.
 _CACHED_BYTES = 8 << 20
 
-# So many small problems fill the lanes of a vector.
+# A side of up to so many elements does not fill the lanes of a vector.
 _LANES = 8
 
 _FREE = catalogue.VIEWS | {"constant", "iota"}
 _RANDOM = frozenset({"random_bits", "random_fold_in", "random_split", "threefry2x32"})
-_FACTORISATIONS = frozenset({"cholesky", "lu", "triangular_solve"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +71,9 @@ class Meter:
             return {"branch": 1} if name == "cond" else {"trip": 1, "open_ended": name == "while"}
         if name in catalogue.PRODUCTS:
             return self.product(eqn) if name == "dot_general" else self.convolution(eqn)
-        if name in _FACTORISATIONS:
-            return _factorisation(eqn)
-        return _sort(eqn) if name in ("sort", "top_k") else _pass(eqn)
+        if name in factorisations.PRIMITIVES:
+            return factorisations.work(eqn)
+        return sorts.work(eqn) if name in ("sort", "top_k") else _pass(eqn)
 
     def product(self, eqn: JaxprEqn) -> Work:
         contracted, batch = eqn.params["dimension_numbers"]
@@ -147,32 +145,3 @@ def _pass(eqn: JaxprEqn) -> Work:
         }
     items = max(elements(eqn.invars[0]), made * math.prod(eqn.params.get("window_dimensions", ())))
     return {"kernel": 1, "scanned_word" if name.startswith("cum") else "reduced_word": words * items}
-
-
-def is_selection(eqn: JaxprEqn) -> bool:
-    """Whether this is a `top_k` whose few results are found in a pass each."""
-    if eqn.primitive.name != "top_k" or jaxprs.dtype(eqn.invars[0]).itemsize > 4:
-        return False
-    return prefers_passes(eqn.params["k"], jaxprs.sorted_length(eqn))
-
-
-def _sort(eqn: JaxprEqn) -> Work:
-    """XLA merges, where we compare all pairs."""
-    length, in_passes = jaxprs.sorted_length(eqn), is_selection(eqn)
-    size, count = elements(eqn.invars[0]), eqn.params.get("k", length)
-    pairs = size * (count if in_passes else length) * eqn.params.get("num_keys", 1)
-    merged = size * math.log2(1 + count) * len(eqn.invars)
-    return {
-        "kernel": 1,
-        "selected" if in_passes else "ranked": pairs,
-        "merged" if count == length else "heaped": merged,
-    }
-
-
-def _factorisation(eqn: JaxprEqn) -> Work:
-    """XLA calls LAPACK for each matrix. Ours share vectors, and update a whole matrix on every step."""
-    *batch, rows, columns = shape(eqn.invars[-1])
-    items, steps = math.prod(batch), min(shape(eqn.invars[0])[-2:])
-    words = steps * rows * columns * items * max(1, jaxprs.dtype(eqn.invars[0]).itemsize / 4)
-    unit = "batched_update" if items >= _LANES else "lone_update"
-    return {"kernel": 1, "library_call": items, "library_row": items * steps, unit: words}
