@@ -1,0 +1,48 @@
+"""The lines of code that made an equation."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from typing import Any
+
+from jax._src import source_info_util, traceback_util
+from jax.extend import core
+
+from cinnjax.jax_ir.compat.equations import Jaxpr, opened
+
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+
+def source_line(eqn: core.JaxprEqn) -> tuple[str, int, str] | None:
+    """The file, line and function that made `eqn`: in the user's own code, or failing that in a library's."""
+    frame = _frame(eqn.source_info.traceback)
+    return None if frame is None else (frame.file_name, frame.start_line, frame.function_name)
+
+
+def hide_frames(*files: str) -> None:
+    """Keeps these files of ours out of JAX's tracebacks and source lines, as JAX does with its own."""
+    for file in files:
+        source_info_util.register_exclusion(_OURS + file)
+        traceback_util.register_exclusion(_OURS + file)
+
+
+def defining_file(jaxpr: Jaxpr) -> str:
+    return opened(jaxpr)[0].debug_info.func_filename or ""
+
+
+def nested_source(call: Any, inner: Any) -> Any:
+    """The source information of an equation once its call is inlined. JAX's tracebacks end at the call."""
+    own = _closeness(_frame(inner.traceback)) >= _closeness(_frame(call.traceback))
+    return source_info_util.SourceInfo((inner if own else call).traceback, call.name_stack + inner.name_stack)
+
+
+@functools.lru_cache(maxsize=256)
+def _frame(traceback: Any) -> Any:
+    frames = (f for f in source_info_util.user_frames(traceback) if not f.file_name.startswith(_OURS))
+    return max(frames, key=_closeness, default=None)
+
+
+def _closeness(frame: Any) -> int:
+    return 0 if frame is None else 1 if re.search(r"(site|dist)-packages", frame.file_name) else 2
