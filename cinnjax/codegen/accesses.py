@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cinnjax.codegen.builder import Value, constant, stored_type
 from cinnjax.codegen.lanes import Lanes
 from cinnjax.codegen.scalar import llvm_type
-from cinnjax.codegen.shuffles import Vectors, numbers
+from cinnjax.codegen.shuffles import Mask, Vectors, numbers
 from cinnjax.ir.dtypes import BOOL, I32
 from cinnjax.ir.expr import Expr
 from cinnjax.policy.instructions import TABLE_VECTORS
@@ -28,15 +28,24 @@ def load(lanes: Lanes, source: Expr, parts: Sequence[Value]) -> Value:
         start = v.step(base, n * width * stride)
         if stride == 1:  # a private buffer has room for whole vectors
             texts.append(v.load(start, width if source.buffer in lanes.varying else mask))
-        elif isinstance(mask, str) or (mask < width and not stride):
-            texts.append(v.gather(_pointers(lanes, source, base, parts, n, level), mask))
         elif not stride:
-            texts.append(v.gather_each(base, parts[1].texts[n], llvm_type(parts[1].dtype)))
+            indices = _safe_indices(lanes, parts[1], n, mask, level)
+            texts.append(v.gather_each(base, indices, llvm_type(parts[1].dtype)))
+        elif isinstance(mask, str):
+            texts.append(v.gather(_pointers(lanes, source, base, parts, n, level), mask))
         elif abs(stride) < width and (mask - 1) * abs(stride) < _MOST_SPANNED * width:
             texts.append(v.load_strided(start, stride, mask))
         else:
             texts.append(v.load_each(v.step(start, lane * stride) for lane in range(mask)))
     return code.cast(Value(v.dtype, texts, level, width), source.dtype)
+
+
+def _safe_indices(lanes: Lanes, indices: Value, n: int, mask: Mask, level: int) -> str:
+    """Vector `n`, with the first lane's index in the lanes past a tail's end. The first always exists."""
+    if mask == lanes.width:
+        return indices.texts[n]
+    v = lanes.vectors(indices.dtype, level)
+    return v.blend(mask, indices.texts[n], v.shuffle(indices.texts[0], "poison", [0] * lanes.width))
 
 
 def _pointers(lanes: Lanes, element: Expr, base: str, parts: Sequence[Value], n: int, level: int) -> str:

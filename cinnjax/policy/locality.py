@@ -13,7 +13,7 @@ from cinnjax.ir.stages import Stage
 from cinnjax.policy.plan import Chooser
 
 # Memory is taken to move in runs of this many bytes. It is several cache lines, as prefetchers fetch ahead.
-_RUN = 256
+_RUN, _LINE = 256, 64
 
 # An order that moves this much more than the best one is never taken, not even to fuse.
 _WASTE = 1.5
@@ -45,6 +45,11 @@ def _moved(buffer: Buffer, offset: Expr, axes: Collection[Expr]) -> float:
     return min(runs * max(run, _RUN), max(buffer.bytes, _RUN))
 
 
+def _is_scattered(offset: Expr) -> bool:
+    """Whether an array gives the place of each single element."""
+    return any(weight == 1 and loads([atom]) for atom, weight in terms(offset)[0].items())
+
+
 def outer_axes(
     chooser: Chooser, stage: Stage, remaining: Sequence[Expr], legal: list[Expr], cache_bytes: int
 ) -> list[Expr]:
@@ -57,6 +62,8 @@ def outer_axes(
     # Where an index from an array points is unknown, and so no reason for any order.
     known = [(b, linear({a: w for a, w in terms(o)[0].items() if not loads([a])})) for b, o in accesses]
     least = sum(_moved(*access, axes) for access in known)
+    # To follow such an index takes as long in any order.
+    following = sum(_LINE * volume(o.axes & axes) for _, o in accesses if _is_scattered(o))
 
     # A block of a product was sized to repay reading the other factor again.
     is_product = any(isinstance(stmt, For) and stmt.binding is Binding.PRODUCT for stmt in stage.body)
@@ -70,7 +77,7 @@ def outer_axes(
         missed = min(max(each / cache_bytes - _CACHE_SHARE, 0), 1)
         return least + missed * (each * axis.extent - least)
 
-    traffics = {axis: traffic(axis) for axis in legal}
+    traffics = {axis: traffic(axis) + following for axis in legal}
     good = [axis for axis in legal if traffics[axis] <= _WASTE * min(traffics.values())]
 
     def strides(axis: Expr) -> list[float]:
