@@ -173,30 +173,30 @@ class _Fuser:
     def marked_calls(self, jaxpr: compat.Jaxpr, site: Site, devices: int) -> compat.Jaxpr:
         """A caller's `jaxpr` with its marked jits fused. Where nothing changes, it is the same object."""
         from cinnjax.frontend.site import Survey
+        from cinnjax.frontend.widen import widen_calls
 
         if jaxpr not in self.holds_mark:
             self.holds_mark[jaxpr] = bool(_marks([jaxpr]))
         if not self.holds_mark[jaxpr]:
             return jaxpr
         if (key := (jaxpr, site, devices)) not in self.done:
-            survey = Survey(jaxpr, site, self.platform, lambda _: True)
-            eqns = [self.equation(eqn, survey, devices) for eqn in jaxpr.eqns]
-            self.done[key] = jaxpr if eqns == jaxpr.eqns else compat.with_equations(jaxpr, eqns)
+            wide = widen_calls(jaxpr, self.platform) if devices == 1 else jaxpr
+            survey = Survey(wide, site, self.platform, lambda _: True)
+            eqns = [self.equation(eqn, survey, devices) for eqn in wide.eqns]
+            self.done[key] = jaxpr if eqns == wide.eqns else compat.with_equations(jaxpr, eqns)
         return self.done[key]
 
     def equation(self, eqn: JaxprEqn, survey: Survey, devices: int) -> JaxprEqn:
         from cinnjax.jax_ir import jaxprs
 
-        bodies = jaxprs.bodies(eqn)
-        old = [body for _, body in bodies]
         if isinstance(name := eqn.params.get("name"), Marked):
-            site = survey.of_call(eqn, eqn.invars)
-            donated = tuple(sorted({*site.donated, *_positions(eqn.params["donated_invars"])}))
-            new = [self.whole(name, old[0], dataclasses.replace(site, donated=donated), devices)]
-        elif (called := compat.callee(eqn, self.platform)) is not None:
+            site, own = survey.of_call(eqn, eqn.invars), eqn.params["jaxpr"]
+            donated = tuple(sorted({*site.donated, *_positions(eqn.params.get("donated_invars", ()))}))
+            fused = self.whole(name, own, dataclasses.replace(site, donated=donated), devices)
+            return eqn if fused is own else eqn.replace(params=eqn.params | {"jaxpr": fused})
+        if (called := compat.callee(eqn, self.platform)) is not None:
             fused = self.marked_calls(called[0], survey.of_call(eqn, called[1]), devices)
             return eqn if fused is called[0] else compat.with_callee(eqn, self.platform, fused)
-        else:
-            inside = compat.devices_in_body(eqn, devices)
-            new = [self.marked_calls(body, survey.of_body(eqn, key), inside) for key, body in bodies]
-        return eqn if new == old else jaxprs.with_bodies(eqn, new)
+        bodies, inside = jaxprs.bodies(eqn), compat.devices_in_body(eqn, devices)
+        new = [self.marked_calls(body, survey.of_body(eqn, key), inside) for key, body in bodies]
+        return eqn if new == [body for _, body in bodies] else jaxprs.with_bodies(eqn, new)

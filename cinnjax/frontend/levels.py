@@ -51,7 +51,7 @@ def assign(nodes: Sequence[Node]) -> list[int]:
             for n in inside:
                 level[n] = first_use
 
-    for component in sorted(_components(nodes, level), key=lambda part: -level[part[0]]):
+    for component in sorted(components(nodes, level), key=lambda part: -level[part[0]]):
         sink(component)
     # A single node moves only if its operands, which must then be stored in its place, are hardly larger.
     for position in reversed(range(len(nodes))):
@@ -62,7 +62,7 @@ def assign(nodes: Sequence[Node]) -> list[int]:
     return level
 
 
-def _components(nodes: Sequence[Node], level: Sequence[int]) -> list[list[int]]:
+def components(nodes: Sequence[Node], level: Sequence[int]) -> list[list[int]]:
     """The connected parts of each group."""
     leader = list(range(len(nodes)))
 

@@ -78,7 +78,7 @@ def test_a_function_that_is_called_in_two_places_is_judged_in_each(every_group_p
 def test_a_callers_carry_is_overwritten_unless_the_caller_reads_it_too(every_group_pays):
     x, step = whole_numbers(64, 64), lambda x: x * 2 + 1
     alone = lambda f, x: repeat(3, f, x)
-    shared = lambda f, x: repeat(3, lambda x: f(x) - x, x)
+    shared = lambda f, x: repeat(2, lambda x: f(x) @ (x > 0), x)
 
     for caller, is_overwritten in (alone, True), (shared, False):
         (group,), lowered = groups_in(caller, step, x)
@@ -119,21 +119,47 @@ def test_a_name_is_ours_though_another_library_registered_it_first(monkeypatch):
 
 X = jax.ShapeDtypeStruct((1000, 1000), np.float32)
 NEIGHBOURS = {
-    "none": (lambda f, x: f(x), 0),
-    "before": (lambda f, x: f(x * 2), 1),
-    "both, in calls": (lambda f, x: jnp.where(x > 0, f(jnp.clip(x, 0, 1)), x), 2),
-    "a reduction": (lambda f, x: f(x).ravel().sum(), 1),
-    "products": (lambda f, x: f((x @ x).reshape(100, -1)).reshape(x.shape) @ x, 0),
-    "stored anyway": (lambda f, x: (y := x * 2, z := f(y), z + 1), 0),
-    "a scan's slices": (lambda f, x: lax.map(f, jnp.stack([x, x])), 2),
+    "none": (lambda f, x: f(x), []),
+    "before": (lambda f, x: f(x * 2), ["mul"]),
+    "both, in calls": (lambda f, x: jnp.where(x > 0, f(jnp.clip(x, 0, 1)), x), ["gt", "min", "select_n"]),
+    "mostly unread": (lambda f, x: f(x)[:2], ["slice"]),
+    "a reduction": (lambda f, x: f(x).ravel().sum(), ["reduce_sum"]),
+    "products": (lambda f, x: f((x @ x).reshape(20, -1)).reshape(x.shape) @ x, []),
+    "read elsewhere too": (lambda f, x: (y := x * 2, y @ y, z := f(y), z + 1), ["mul", "add"]),
+    "between two calls": (lambda f, x: f(f(x) - 1), ["sub"]),
+    "a gradient": (lambda f, x: jax.grad(lambda x: ((f(x) - 1) ** 2).sum())(x), ["sub", "mul"]),
 }
 
 
 @pytest.mark.parametrize("name", NEIGHBOURS)
-def test_a_group_pays_for_the_arrays_that_xla_would_not_store(name, every_group_pays):
-    caller, arrays = NEIGHBOURS[name]
-    (group,), _ = groups_in(caller, lambda x: jnp.tanh(x) * x, X)
-    assert group.neighbours.cut_bytes == arrays * 4 * X.size
+def test_a_call_takes_in_what_xla_would_have_fused_with_it(name, every_group_pays):
+    (caller, taken), x = NEIGHBOURS[name], whole_numbers(10, 10) % 3
+    (group,), lowered = groups_in(caller, jnp.square, x)
+    assert {*taken} <= {*group.primitives} and "dot_general" not in group.primitives
+    assert group.neighbours.cut_bytes == 0
+    assert_equal(lowered.compile()(x), plainly(caller, jnp.square, x))
+
+
+def test_calls_stay_apart_where_xlas_work_or_an_effect_lies_between_them(every_group_pays):
+    seen, x = [], whole_numbers(10, 10) % 3
+
+    def caller(f, x):
+        jax.debug.callback(lambda y: seen.append(y[0, 0]), y := f(x) + 1, ordered=True)
+        z = f(y @ y) * y
+        jax.debug.callback(lambda x: seen.append(x[0, 0]), x, ordered=True)
+        return z
+
+    groups, lowered = groups_in(caller, jnp.square, x)
+    result = lowered.compile()(x)
+    jax.effects_barrier()
+    assert [group.primitives for group in groups] == [("square", "add"), ("square", "mul")]
+    assert seen == [x[0, 0] ** 2 + 1, x[0, 0]]
+    assert_equal(result, plainly(caller, jnp.square, x))
+
+
+def test_a_group_pays_for_the_arrays_that_xla_would_not_store(every_group_pays):
+    (group,), _ = groups_in(lambda f, x: lax.map(f, jnp.stack([x, x])), lambda x: jnp.tanh(x) * x, X)
+    assert group.neighbours.cut_bytes == 2 * 4 * X.size
 
 
 def newton(a):
@@ -143,11 +169,10 @@ def newton(a):
 @pytest.mark.parametrize(
     "caller, fn, shape",
     [
-        (lambda f, x: f(x * 2 + 1) * 3, lambda x: jnp.tanh(x) * x, X.shape),
-        (lambda f, x: f(x)[:2], lambda x: jnp.sin(jnp.exp(x)) * jnp.cos(x), X.shape),
+        (lambda f, x: f(x * 2 + 1) * 3, lambda x: x * x, X.shape),
         (lambda f, x: repeat(100, lambda x: f(x) + 1, x), newton, (4,)),
     ],
-    ids=["between element-wise steps", "mostly unread", "tiny in a small loop"],
+    ids=["a tie between element-wise steps", "tiny in a small loop"],
 )
 def test_xla_gets_the_callers_own_program_where_a_call_would_cost_more(caller, fn, shape):
     x = jax.ShapeDtypeStruct(shape, np.float32)
