@@ -1,10 +1,12 @@
 """A fusion compiler for JAX: `@cinnjax.fuse` goes where `@jax.jit` was."""
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING
 
 from cinnjax.api import fuse
 from cinnjax.errors import CompileError, FallbackWarning
+from cinnjax.runtime import ffi as _ffi
 
 __all__ = [
     "Benchmark",
@@ -18,6 +20,10 @@ __all__ = [
     "fuse",
 ]
 __version__ = "0.1.0"
+
+# A serialised executable may be loaded before anything is compiled. A fault shows again when a kernel is.
+with contextlib.suppress(Exception):
+    _ffi.register()
 
 if TYPE_CHECKING:
     from cinnjax.report.benchmark import Benchmark, benchmark

@@ -17,7 +17,7 @@ from cinnjax.frontend.platforms import Calls
 from cinnjax.jax_ir import compat
 from cinnjax.jax_ir.primitives import kernel_p
 from cinnjax.policy.estimate import LONG_SECONDS
-from cinnjax.runtime.cpu import unreached
+from cinnjax.runtime.ffi import UNREACHED
 
 # The barrier hides which branch is taken, and the call's side effect keeps the other alive.
 _BALLAST = """
@@ -41,26 +41,25 @@ func.func @main() {
 
 def make_asynchronous_if_long(module: ir.Module, jaxpr: compat.Jaxpr) -> None:
     """Adds the ballast to `module`, which `jaxpr` was lowered to, if our calls in it are long in all."""
-    if _seconds(jaxpr, calls := list[Calls](), {}) < LONG_SECONDS:
+    if _seconds(jaxpr, {}) < LONG_SECONDS:
         return
     with module.context, ir.Location.unknown():
-        ballast = ir.Module.parse(_BALLAST.replace("TARGET", unreached(calls[0].loaded.targets[0][0])))
+        ballast = ir.Module.parse(_BALLAST.replace("TARGET", UNREACHED))
         name = mlir.merge_mlir_modules(module, "ballast", ballast)
         with ir.InsertionPoint.at_block_begin(ir.SymbolTable(module.operation)["main"].regions[0].blocks[0]):
             func.CallOp([], name, [])
 
 
-def _seconds(jaxpr: compat.Jaxpr, calls: list[Calls], known: dict[compat.Jaxpr, float]) -> float:
-    """The time of our calls, which are added to `calls`. Any of it in an open-ended loop is infinite."""
+def _seconds(jaxpr: compat.Jaxpr, known: dict[compat.Jaxpr, float]) -> float:
+    """The time of our calls. Any of it in an open-ended loop is infinite."""
 
     def terms() -> Iterator[float]:
         for eqn in jaxpr.eqns:
             if eqn.primitive is kernel_p and isinstance((decision := eqn.params["decision"]).code, Calls):
-                calls.append(decision.code)
                 yield math.inf if decision.estimate.is_open_ended else decision.estimate.ours
             trips = math.inf if eqn.primitive.name == "while" else eqn.params.get("length", 1)
             for inner in compat.jaxprs_in(eqn.params.values()):
-                if (seconds := _seconds(inner, calls, known)) and trips:
+                if (seconds := _seconds(inner, known)) and trips:
                     yield trips * seconds
 
     if jaxpr not in known:

@@ -59,7 +59,7 @@ def assemble(compiled: Compiled, target: Target) -> Artifact:
     codes = []
     for call in compiled.calls:
         if isinstance(target, Cpu):
-            image = llvm.emit_object(call.llvm + handler.entry_source(target), target)
+            image = llvm.emit_object(call.llvm + handler.state_source(target), target)
         else:
             image = ptx.emit_ptx(call.llvm, target).encode()
         sizes = (call.launch.trips, call.launch.threads.trips) if call.launch else ()

@@ -31,7 +31,7 @@ _log = logging.getLogger("cinnjax")
 
 def key(*parts: object) -> str:
     """Names the code made from `parts`, whose `repr` must be complete, by this very compiler."""
-    return hashlib.sha256(repr((_compiler(), parts)).encode()).hexdigest()
+    return hashlib.sha256(repr((compiler(), parts)).encode()).hexdigest()
 
 
 def load(key: str) -> bytes | None:
@@ -95,9 +95,10 @@ def _trim(shard: Path) -> None:
 
 
 @functools.cache
-def _compiler() -> tuple[object, ...]:
+def compiler() -> str:
     """Our sources stand for our version, so that an edit to the compiler never meets a stale kernel."""
     sources = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         sources.update(path.read_bytes())
-    return sources.hexdigest(), llvmlite.__version__, llvm.llvm_version_info, jaxlib.version.__version__
+    sources.update(repr((llvmlite.__version__, llvm.llvm_version_info, jaxlib.version.__version__)).encode())
+    return sources.hexdigest()

@@ -1,51 +1,119 @@
-"""Links a group's object code into this process, and registers it with XLA's CPU back end."""
+"""A group's object code as the attributes of a call, and in this process while a program needs it."""
 
 from __future__ import annotations
 
+import base64
 import ctypes
 import functools
+import hashlib
+import threading
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import jax
-
-from cinnjax.runtime import cache, handler, linker
+from cinnjax.runtime import cache, ffi, handler, linker, machine
 from cinnjax.runtime.artifact import Code
 from cinnjax.target import Cpu
-
-# How much of its key a target shows, in profiles and in XLA's dumps.
-_KEY_LENGTH = 24
 
 # Just under the largest block that glibc's allocator learns from.
 _LESSON_BYTES = (32 << 20) - (64 << 10)
 
-_addresses: dict[str, int] = {}
+# The newest libraries stay though no program holds them, as XLA is about to compile one that will.
+SPARE_LIBRARIES = 64
 
 
-def custom_call(code: Code, label: str, key: str, cpu: Cpu) -> tuple[str, dict[str, Any]]:
-    """The target and attributes that make XLA call the code. Not thread-safe."""
-    if key not in _addresses:
-        _addresses[key] = linker.link(code.image, [handler.ENTRY], _shared_code(cpu))[handler.ENTRY]
-    target, capsule = f"{label}_{key[:_KEY_LENGTH]}", jax.ffi.pycapsule(ctypes.c_void_p(_addresses[key]))
-    for name in (target, unreached(target)):
-        jax.ffi.register_ffi_target(name, capsule, platform="cpu")
-    return target, {}
+@dataclass(slots=True)
+class _Linked:
+    """`holders` counts the calls that XLA has instantiated. Their state counts those it has destroyed."""
+
+    library: linker.Library
+    holders: int = 0
+
+    @property
+    def is_held(self) -> bool:
+        return self.holders != ctypes.c_int64.from_address(self.library[handler.STATE]).value
 
 
-def unreached(target: str) -> str:
-    """A second name, for a call that XLA must be able to compile and that never runs."""
-    return f"unreached_{target}"
+_lock = threading.RLock()
+_linked: dict[bytes, _Linked] = {}
+_sweep_at = 0
+
+
+def custom_call(code: Code, name: str, cpu: Cpu) -> tuple[str, dict[str, Any]]:
+    """The target and attributes that make XLA call the code. A fault in linking it shows here."""
+    _link(code.image)
+    return ffi.TARGET, {
+        "name": name,
+        "code": base64.b64encode(zlib.compress(code.image, 1)).decode(),
+        "compiler": cache.compiler(),
+        "processor": " ".join([cpu.triple, cpu.model, *_instruction_sets(cpu)]),
+    }
+
+
+def instantiate(attributes: Mapping[str, str]) -> tuple[int, int]:
+    """The addresses of the type of a call's state, and of the state, which XLA must hand to our deleter."""
+    if attributes.get("compiler") != cache.compiler():
+        raise ValueError(
+            "it was compiled with another version of cinnjax, llvmlite or jaxlib. Compile it again with these"
+        )
+    (triple, model, *needed), host = attributes["processor"].split(" "), machine.detect()
+    if triple != host.triple:
+        raise ValueError(f"it was compiled for {triple}, and this is {host.triple}. Compile it again here")
+    if missing := sorted({*needed} - {*_instruction_sets(host)}):
+        raise ValueError(
+            f"it was compiled for another processor ({model}), and this one ({host.model}) lacks"
+            f" {', '.join(missing)}. Compile it again here"
+        )
+    try:
+        image = zlib.decompress(base64.b64decode(attributes["code"]))
+    except (ValueError, zlib.error):
+        raise ValueError("its code is damaged. Compile it again") from None
+    with _lock:
+        linked = _link(image)
+        linked.holders += 1
+        return _shared_code()["cinnjax_state_type"], linked.library[handler.STATE]
+
+
+def _instruction_sets(cpu: Cpu) -> list[str]:
+    return [feature[1:] for feature in cpu.features.split(",") if feature.startswith("+")]
+
+
+def _link(image: bytes) -> _Linked:
+    key = hashlib.sha256(image).digest()
+    with _lock:
+        if key not in _linked:
+            _sweep()
+            _linked[key] = _Linked(linker.link(image, [handler.STATE], _shared_code()))
+        _linked[key] = _linked.pop(key)
+        return _linked[key]
+
+
+def _sweep() -> None:
+    """Unloads what no program holds: a library takes three mappings, and Linux allows a process 65,530."""
+    global _sweep_at
+    if len(_linked) >= _sweep_at:
+        for key in list(_linked)[:-SPARE_LIBRARIES]:
+            if not _linked[key].is_held:
+                _linked.pop(key).library.close()
+        _sweep_at = len(_linked) + max(SPARE_LIBRARIES, len(_linked) // 8)
 
 
 @functools.cache
-def _shared_code(cpu: Cpu) -> dict[str, int]:
+def _shared_code() -> dict[str, int]:
     _keep_freed_results_mapped()
-    key = cache.key("handler", cpu)
+    key = cache.key("handler", cpu := machine.detect())
     if (code := cache.load(key)) is None:
         from cinnjax.codegen import llvm
 
         code = llvm.emit_object(handler.shared_source(cpu), cpu)
         cache.store(key, code)
-    return linker.link(code, handler.EXPORTS, {})
+    names = *handler.EXPORTS, "cinnjax_state_type"
+    library = linker.link(code, names, {"cinnjax_in_python": ffi.in_python()})
+    library.detach()  # for good
+    handlers = {"instantiate": library["cinnjax_instantiate"], "execute": library["cinnjax_execute"]}
+    ffi.hand_over(handlers, library["cinnjax_state_type"], library["cinnjax_release"])
+    return {name: library[name] for name in names}
 
 
 def _keep_freed_results_mapped() -> None:

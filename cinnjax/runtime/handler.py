@@ -1,16 +1,15 @@
-"""The XLA FFI handler in LLVM IR: turns XLA's call frame into a call of a group's `@run`.
+"""The XLA FFI handlers in LLVM IR: they turn XLA's call frame into a call of a group's `@run`.
 
-It is compiled once and shared, and each group adds only an entry of one call. The layouts are those of
-`xla/ffi/api/c_api.h` in jaxlib, at FFI version 0.3, which every JAX that we support accepts.
+They are compiled once and shared. Each group adds only a state, which `ffi.py` gives XLA for each call.
 """
 
 from __future__ import annotations
 
-from cinnjax.runtime import pacing, threads
+from cinnjax.runtime import ffi, pacing, threads
 from cinnjax.target import Cpu
 
-ENTRY = "cinnjax_entry"
-EXPORTS = ("cinnjax_handle", "cinnjax_paced", "cinnjax_parallel")
+STATE = "cinnjax_state"
+EXPORTS = ("cinnjax_instantiate", "cinnjax_execute", "cinnjax_release", "cinnjax_paced", "cinnjax_parallel")
 
 # Results of this size ask for huge pages, as page faults would cost more than the kernel. Smaller ones hold
 # few whole huge pages, and the allocator mostly hands them memory that is mapped already. A virtual machine
@@ -20,33 +19,76 @@ HUGE_PAGES_FROM_BYTES = 4 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 _MADV_HUGEPAGE = 14
 
-_HANDLER = """
+_HANDLER = f"""
 ; Each of XLA's structures opens with its size and a list of extensions.
-%Extension = type { i64, i32, ptr, ptr }              ; size, kind, next, metadata
-%Metadata = type { i64, i64, ptr, i32, i32 }          ; ..., major and minor version
-%Buffer = type { i64, ptr, i32, ptr, i64, ptr }       ; ..., dtype, data, rank, dimensions
-%List = type { i64, ptr, i64, ptr, ptr }              ; ..., length, kinds, buffers
-%Frame = type { i64, ptr, ptr, ptr, i32, %List, %List } ; ..., api, context, stage, operands, results
+%Buffer = type {{ i64, ptr, i32, ptr, i64, ptr }}         ; ..., dtype, data, rank, dimensions
+%List = type {{ i64, ptr, i64, ptr, ptr }}                ; ..., length, kinds, buffers
+%Frame = type {{ i64, ptr, ptr, ptr, i32, %List, %List }} ; ..., api, context, stage, operands, results
+%Query = type {{ i64, ptr, ptr, i32, ptr, ptr }}          ; ..., context, stage, the state's type, the state
+; How often XLA has released it, the group's function, and its threads.
+%State = type {{ i64, ptr, i64 }}
 
-define ptr @cinnjax_handle(ptr %frame.at, ptr %run, i64 %threads) {
+@cinnjax_state_type = global i64 0
+
+declare ptr @cinnjax_in_python(ptr)
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(i64, ptr)
+
+; On the main thread, a Ctrl-C during XLA's compile would be raised as Python is entered, and get lost.
+define ptr @cinnjax_instantiate(ptr %frame) {{
+entry:
+  %thread.at = alloca i64
+  %error.at = alloca ptr
+  %status = call i32 @pthread_create(ptr %thread.at, ptr null, ptr @cinnjax_in_python, ptr %frame)
+  %started = icmp eq i32 %status, 0
+  br i1 %started, label %wait, label %here
+wait:
+  %thread = load i64, ptr %thread.at
+  call i32 @pthread_join(i64 %thread, ptr %error.at)
+  %error = load ptr, ptr %error.at
+  ret ptr %error
+here:
+  %own.error = call ptr @cinnjax_in_python(ptr %frame)
+  ret ptr %own.error
+}}
+
+; XLA destroys programs on any thread, and while Python shuts down. So this only counts.
+define void @cinnjax_release(ptr %state) {{
+  atomicrmw add ptr %state, i64 1 release
+  ret void
+}}
+
+define ptr @cinnjax_execute(ptr %frame.at) {{
 entry:
   %pool = alloca %Pool
+  %query.at = alloca %Query
   %frame = load %Frame, ptr %frame.at
-  %extension.at = extractvalue %Frame %frame, 1
-  %plain = icmp eq ptr %extension.at, null
-  br i1 %plain, label %execute, label %extended
-extended:
-  %kind.at = getelementptr %Extension, ptr %extension.at, i64 0, i32 1
-  %kind = load i32, ptr %kind.at
-  %asks.version = icmp eq i32 %kind, 1
-  br i1 %asks.version, label %describe, label %execute
+  %extension = extractvalue %Frame %frame, 1
+  %plain = icmp eq ptr %extension, null
+  br i1 %plain, label %ask, label %describe
 describe:
-  %metadata.at = getelementptr %Extension, ptr %extension.at, i64 0, i32 3
-  %metadata = load ptr, ptr %metadata.at
-  %version.at = getelementptr %Metadata, ptr %metadata, i64 0, i32 3
-  store [2 x i32] [i32 0, i32 3], ptr %version.at
-  ret ptr null
+  %description = call ptr @cinnjax_in_python(ptr %frame.at)
+  ret ptr %description
+ask:
+  %api = extractvalue %Frame %frame, 2
+  %context = extractvalue %Frame %frame, 3
+  %query = insertvalue %Query
+      {{ i64 48, ptr null, ptr null, i32 0, ptr @cinnjax_state_type, ptr null }}, ptr %context, 2
+  store %Query %query, ptr %query.at
+  %get.at = getelementptr ptr, ptr %api, i64 {ffi.STATE_GET}
+  %get = load ptr, ptr %get.at
+  %error = call ptr %get(ptr %query.at)
+  %found = icmp eq ptr %error, null
+  br i1 %found, label %execute, label %failed
+failed:
+  ret ptr %error
 execute:
+  %state.at.at = getelementptr %Query, ptr %query.at, i64 0, i32 5
+  %state.at = load ptr, ptr %state.at.at
+  %run.at = getelementptr %State, ptr %state.at, i64 0, i32 1
+  %run = load ptr, ptr %run.at
+  %threads.at = getelementptr %State, ptr %state.at, i64 0, i32 2
+  %threads = load i64, ptr %threads.at
   %operand.count = extractvalue %Frame %frame, 5, 2
   %operands = extractvalue %Frame %frame, 5, 4
   %result.count = extractvalue %Frame %frame, 6, 2
@@ -56,8 +98,6 @@ execute:
   %outputs = getelementptr ptr, ptr %buffers, i64 %operand.count
   call void @unpack(ptr %operands, i64 %operand.count, ptr %buffers, i1 false)
   call void @unpack(ptr %results, i64 %result.count, ptr %outputs, i1 true)
-  %api = extractvalue %Frame %frame, 2
-  %context = extractvalue %Frame %frame, 3
   %borrowed = call %Pool @borrow(ptr %api, ptr %context, i64 %threads)
   store %Pool %borrowed, ptr %pool
   %mode = call i64 @flush_subnormals()
@@ -65,9 +105,9 @@ execute:
   call void @set_float_mode(i64 %mode)
   call void @disband(ptr %pool)
   ret ptr null
-}
+}}
 
-define internal void @unpack(ptr %list, i64 %count, ptr %pointers, i1 %fresh) alwaysinline {
+define internal void @unpack(ptr %list, i64 %count, ptr %pointers, i1 %fresh) alwaysinline {{
 entry:
   br label %test
 test:
@@ -88,7 +128,7 @@ advise:
   br label %test
 done:
   ret void
-}
+}}
 """
 
 _LINUX_ADVICE = f"""
@@ -155,13 +195,6 @@ def shared_source(cpu: Cpu) -> str:
     return threads.SOURCE + pacing.SOURCE + primitives + _HANDLER + advice
 
 
-def entry_source(cpu: Cpu) -> str:
-    """What a module that defines `@run` needs in order to be an FFI target, at the symbol `ENTRY`."""
-    return f"""
-declare ptr @cinnjax_handle(ptr, ptr, i64)
-
-define ptr @{ENTRY}(ptr %frame) {{
-  %error = tail call ptr @cinnjax_handle(ptr %frame, ptr @run, i64 {cpu.threads})
-  ret ptr %error
-}}
-"""
+def state_source(cpu: Cpu) -> str:
+    """What a module that defines `@run` needs in order to be called, at the symbol `STATE`."""
+    return f"\n@{STATE} = global {{ i64, ptr, i64 }} {{ i64 0, ptr @run, i64 {cpu.threads} }}\n"

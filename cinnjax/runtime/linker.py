@@ -1,33 +1,34 @@
-"""Loads object code into this process, for good: XLA may call it for as long as the process lives."""
+"""Loads object code into this process, and links it to the C library."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
 
 from cinnjax.errors import CompileError
 
+Library: TypeAlias = Any
+"""Maps a name to its address. It is unloaded when it is closed or collected, unless it was detached."""
+
 # A library's name is spent even if its link fails or is interrupted.
 _serial_numbers = itertools.count()
 
 
-def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> dict[str, int]:
-    """The addresses of `exports`. Symbols that `imports` lacks come from the C library. Not thread-safe."""
-    names = tuple(exports)
+def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Library:
+    """Symbols that `imports` lacks come from the C library. Not thread-safe."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
-    for name in names:
+    for name in exports:
         builder.export_symbol(name)
     try:
-        library = builder.link(_jit(), f"cinnjax{next(_serial_numbers)}")
+        return builder.link(_jit(), f"cinnjax{next(_serial_numbers)}")
     except RuntimeError as error:
         raise CompileError(f"could not link a kernel: {error}") from None
-    library.detach()
-    return {name: library[name] for name in names}
 
 
 @functools.cache

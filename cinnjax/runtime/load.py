@@ -27,8 +27,9 @@ _NAME_LENGTH = 48
 _MODULE_NAME = re.compile(r"^module @[\w.]+ ", re.MULTILINE)
 _log = logging.getLogger("cinnjax")
 
-# XLA refuses a second address for a name, so a key gets its address once, under the lock, before any name is
-# registered. Registering the same pair again is harmless, so an interrupt anywhere leaves nothing to undo.
+# The artifacts that stay in memory. Any other is on disk.
+_REMEMBERED = 512
+
 lock = threading.RLock()
 _artifacts: dict[str, Artifact] = {}
 
@@ -68,14 +69,15 @@ def load(module: ir.Module, name: str, request: Request) -> Loaded:
             cache.store(key, _artifacts[key].to_bytes())
             outcome = "declined" if _artifacts[key].refusal else "compiled"
             _log.info("%s: %s in %.0f ms", name, outcome, 1e3 * (time.perf_counter() - start))
-        if (artifact := _artifacts[key]).refusal:
+        artifact = _artifacts[key] = _artifacts.pop(key)
+        if len(_artifacts) > _REMEMBERED:
+            del _artifacts[next(iter(_artifacts))]
+        if artifact.refusal:
             raise Declined(artifact.refusal)
         # As much of the group's name as a symbol can hold, for profiles and XLA's dumps.
         label = "cinnjax_" + ("_".join(re.findall("[A-Za-z0-9]+", name))[:_NAME_LENGTH] or "group")
         if isinstance(request.target, Cpu):
-            return Loaded(
-                artifact, tuple(cpu.custom_call(c, label, key, request.target) for c in artifact.calls)
-            )
+            return Loaded(artifact, tuple(cpu.custom_call(c, label, request.target) for c in artifact.calls))
         return Loaded(artifact, tuple(gpu.custom_call(code, label) for code in artifact.calls))
 
 

@@ -15,6 +15,8 @@ owner takes from the front and thieves from the back.
 
 from __future__ import annotations
 
+from cinnjax.runtime import ffi
+
 # Nanoseconds before an idle helper goes back to the pool. More keeps helpers through longer serial stretches;
 # fewer leaves more to XLA's own work.
 _PATIENCE = 100_000
@@ -27,9 +29,6 @@ _HELPER_SPINS, _CALLER_SPINS = 2_000, 50_000
 _FAN_OUT = 4
 
 _EMPTY, _IDLE, _INVITED, _WORKING, _CLOSED = range(5)
-
-# Positions in XLA_FFI_Api, in pointers.
-_ERROR_DESTROY, _SCHEDULE, _NUM_THREADS = 8, 17, 18
 
 SOURCE = f"""
 ; The XLA_FFI_Api, XLA's context for this call, the number of seats, the crew once there is one, and the
@@ -113,7 +112,7 @@ entry:
       {{ i64 32, ptr null, ptr null, ptr null }}, ptr %context, 2
   %request = insertvalue {{ i64, ptr, ptr, ptr }} %with.context, ptr %size.at, 3
   store {{ i64, ptr, ptr, ptr }} %request, ptr %arguments
-  call i1 @ask(ptr %api, i64 {_NUM_THREADS}, ptr %arguments)
+  call i1 @ask(ptr %api, i64 {ffi.NUM_THREADS}, ptr %arguments)
   %size = load i64, ptr %size.at
   %seats = call i64 @llvm.smin.i64(i64 %allowed, i64 %size)
   %with.api = insertvalue %Pool zeroinitializer, ptr %api, 0
@@ -133,7 +132,7 @@ entry:
 failed:
   %disposal = insertvalue {{ i64, ptr, ptr }} {{ i64 24, ptr null, ptr null }}, ptr %error, 2
   store {{ i64, ptr, ptr }} %disposal, ptr %arguments
-  %destroy.at = getelementptr ptr, ptr %api, i64 {_ERROR_DESTROY}
+  %destroy.at = getelementptr ptr, ptr %api, i64 {ffi.ERROR_DESTROY}
   %destroy = load ptr, ptr %destroy.at
   call void %destroy(ptr %arguments)
   br label %done
@@ -251,7 +250,7 @@ schedule:
       {{ i64 40, ptr null, ptr null, ptr @help, ptr null }}, ptr %context, 2
   %request = insertvalue {{ i64, ptr, ptr, ptr, ptr }} %with.context, ptr %seat, 4
   store {{ i64, ptr, ptr, ptr, ptr }} %request, ptr %arguments
-  %scheduled = call i1 @ask(ptr %api, i64 {_SCHEDULE}, ptr %arguments)
+  %scheduled = call i1 @ask(ptr %api, i64 {ffi.SCHEDULE}, ptr %arguments)
   br i1 %scheduled, label %done, label %refused
 refused:
   ; The seat looks like one whose helper is late, and its chunks are stolen.

@@ -4,15 +4,13 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import uuid
 from unittest import mock
-
-import jax
 
 from benchmarks.gpu_launches import as_if_tested
 from cinnjax.codegen import ptx
 from cinnjax.frontend import platforms
-from cinnjax.runtime import cpu, gpu, handler, linker, load, machine
+from cinnjax.runtime import cpu, gpu, handler, load, machine
+from cinnjax.runtime.artifact import Code
 from cinnjax.target import Gpu
 from tests.gpu.arbitrary import arbitrary_schedules, few_teams
 from tests.gpu.device import OnDevice
@@ -65,20 +63,16 @@ def _differ_only_in_poison(one, other):
 
 
 def _register(run):
-    """A custom-call target for the CPU that calls `run` with the addresses of its operands and results."""
-    host, name = machine.host(), f"cinnjax_emulated_{uuid.uuid4().hex}"
+    """A custom call for the CPU that calls `run` with the addresses of its operands and results."""
+    host = machine.host()
     _hooks.append(_Hook(run))
     text = f"""define void @run(ptr %buffers, ptr %pool) {{
   %hook = inttoptr i64 {ctypes.cast(_hooks[-1], ctypes.c_void_p).value} to ptr
   call void %hook(ptr %buffers)
   ret void
 }}"""
-    with load.lock:
-        code = host_object(text + handler.entry_source(host))
-        address = linker.link(code, [handler.ENTRY], cpu._shared_code(host))[handler.ENTRY]
-    for target in name, cpu.unreached(name):
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
-    return name
+    code = Code("run", host_object(text + handler.state_source(host)), (), ())
+    return cpu.custom_call(code, "cinnjax_emulated", host)
 
 
 @contextlib.contextmanager
@@ -110,7 +104,7 @@ def emulated(target=H100, edit=None, plan=None):
     def custom_call(launch, label):
         kernel, partly = by_text[launch.image.decode()]
         runner = OnDevice(kernel, cards[0]) if cards else Kernel(edit(kernel.llvm) if edit else kernel.llvm)
-        return _register(functools.partial(_run, record, launch, runner, partly)), {}
+        return _register(functools.partial(_run, record, launch, runner, partly))
 
     try:
         with (

@@ -179,7 +179,7 @@ class Kernel:
         self.meets = bool(re.search(r"@llvm.nvvm.(bar|shfl)", text))
         code = host_object(_PRELUDE + _for_host(text) + _entry_points(text))
         with _lock:
-            addresses = linker.link(code, ["state", "new_block", "threads"], {})
+            addresses = self.library = linker.link(code, ["state", "new_block", "threads"], {})
         self.state = _State.from_address(addresses["state"])
         self.new_block, self.run_threads = (
             ctypes.PYFUNCTYPE(None)(addresses["new_block"]),

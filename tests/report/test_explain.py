@@ -60,7 +60,7 @@ def test_assembly_for_other_hosts(triple):
 @pytest.mark.parametrize("rows", [1, 96])
 def test_the_groups_shown_as_ours_are_those_that_lowering_calls(fn, backend, rows):
     fused = cinnjax.fuse(fn, backend=backend)
-    called = re.findall(r"custom_call @cinnjax_\w+_(\d+)_\w+\(", fused.lower(X[:rows]).as_text())
+    called = re.findall(r'name = "cinnjax_\w+_(\d+)"', fused.lower(X[:rows]).as_text())
 
     groups = cinnjax.explain(fused, X[:rows]).groups
 

@@ -37,11 +37,11 @@ def compiled(text, inputs=(), outputs=(), scratch=()):
 
 def target_of(text, name="handwritten"):
     """Loads `text`, with whatever stands in the compiler's place."""
-    return load.load(module_for(text), name, load.Request(machine.host())).targets[0][0]
+    return load.load(module_for(text), name, load.Request(machine.host())).targets[0]
 
 
 def prepare(text, name="handwritten"):
-    """The name of the custom call that runs `text`."""
+    """The target and attributes of the custom call that runs `text`."""
     with mock.patch.object(pipeline, "compile", return_value=compiled(text)):
         return target_of(text, name)
 
@@ -49,7 +49,12 @@ def prepare(text, name="handwritten"):
 def function(text, *results):
     """A jitted call of `text`, whose results are given as (shape, dtype)."""
     types = [jax.ShapeDtypeStruct(*result) for result in results]
-    return jax.jit(jax.ffi.ffi_call(prepare(text), types))
+    return jitted(prepare(text), types)
+
+
+def jitted(call, types):
+    target, attributes = call
+    return jax.jit(lambda *args: jax.ffi.ffi_call(target, types)(*args, **attributes))
 
 
 def adding(amount):
@@ -65,5 +70,5 @@ define void @run(ptr %buffers, ptr %pool) {{
 }}"""
 
 
-def call_adding(target, x):
-    return int(jax.ffi.ffi_call(target, jax.ShapeDtypeStruct((), np.int32))(np.int32(x)))
+def call_adding(call, x):
+    return int(jitted(call, jax.ShapeDtypeStruct((), np.int32))(np.int32(x)))

@@ -101,7 +101,7 @@ def test_an_edit_to_the_compiler_changes_every_key(tmp_path):
         before = cache.key("a kernel")
         with open({str(tmp_path / "cinnjax" / "pipeline.py")!r}, "a") as source:
             source.write("# edited")
-        cache._compiler.cache_clear()
+        cache.compiler.cache_clear()
         print(before == cache.key("a kernel"))
     """
     assert run_python(script) == "False"

@@ -1,14 +1,15 @@
 """From a module to a target that XLA calls."""
 
 import dataclasses
+import itertools
 import logging
 import platform
 import re
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-import jax
 import numpy as np
 import pytest
 
@@ -55,8 +56,8 @@ define void @run(ptr %buffers, ptr %pool) {
     assert remainder == 2
 
 
-def test_a_target_shows_the_name_of_its_group():
-    assert re.fullmatch("cinnjax_my_fn_[0-9a-f]+", handwritten.prepare(adding(1), name="<λ> my.fn"))
+def test_a_call_shows_the_name_of_its_group():
+    assert handwritten.prepare(adding(1), name="<λ> my.fn")[1]["name"] == "cinnjax_my_fn"
 
 
 def test_equal_groups_compile_once(caplog):
@@ -77,13 +78,13 @@ def test_a_refusal_is_remembered_with_its_reason():
 
 
 def test_every_host_gets_code_of_its_own():
-    def target(**host):
-        with host_with(**host):
-            call = handwritten.prepare(adding(3))
-        assert call_adding(call, 1) == 4
-        return call
+    with mock.patch.object(llvm, "emit_object", wraps=llvm.emit_object) as emit:
+        for bits, threads in itertools.product(VECTOR_BITS, (1, 3)):
+            with host_with(bits, threads):
+                call = handwritten.prepare(adding(3))
+            assert call_adding(call, 1) == 4
 
-    assert len({target(vector_bits=bits, threads=n) for bits in VECTOR_BITS for n in (1, 3)}) == 6
+    assert len({call.args[1] for call in emit.call_args_list if "@run(" in call.args[0]}) == 6
 
 
 def test_threads_compile_and_call_at_once():
@@ -103,7 +104,7 @@ def test_threads_compile_and_call_at_once():
 
 @pytest.mark.parametrize(
     "amount, owner, step",
-    [(11, llvm, "emit_object"), (12, linker, "link"), (13, cache, "store"), (14, jax.ffi, "pycapsule")],
+    [(11, llvm, "emit_object"), (12, linker, "link"), (13, cache, "store"), (14, zlib, "compress")],
 )
 def test_an_interrupt_at_any_step_leaves_a_working_process(amount, owner, step):
     with mock.patch.object(owner, step, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):

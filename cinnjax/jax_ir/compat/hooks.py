@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,11 @@ def wrap_lowering(wrapper: Rule, renamed: Callable[[str, Sequence[object]], str]
     lower, wrap_name = private_mlir.lower_jaxpr_to_module, util.wrap_name
     vars(private_mlir)["lower_jaxpr_to_module"] = functools.wraps(lower)(functools.partial(wrapper, lower))
     vars(util)["wrap_name"] = lambda *parts, **named: renamed(wrap_name(*parts, **named), parts)
+
+
+def register_cpu_target(name: str, handlers: Mapping[str, object]) -> None:
+    """At once. JAX's own function waits for the back end to start, and a fault then would stop that."""
+    importlib.import_module("jaxlib._jax").register_custom_call_target(name, handlers, "cpu", 1, 0)
 
 
 @dataclass(frozen=True, slots=True)
