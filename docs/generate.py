@@ -59,6 +59,7 @@ random keys. Shapes must be static. Any rank works, 0 included.
 
 `constant` is a value that the function closes over, and `resize` is `jax.image.resize` along one axis.
 These are compiled from plain JAX code in place of XLA's routine: {_names(DECOMPOSITIONS)}.
+XLA keeps a `qr` with pivoting, an `eigh` or `svd` with a chosen algorithm, and `perturb_singular`.
 
 On complex numbers, only these are supported: {_names(catalogue.ON_COMPLEX)}.
 

@@ -299,7 +299,13 @@ def library(d):
     d.needs(8 * d.size * length**2 <= d.work)
     matrix = lambda x: x[..., None] * x[..., None, :] / (1 + (x * x).sum()) + jnp.eye(length, dtype=x.dtype)
     solve = lambda x: jnp.linalg.solve(matrix(x), x[..., None])[..., 0]
-    return d.one_of(solve, lambda x: jnp.linalg.cholesky(matrix(x)).sum(-1))
+    factors = (
+        jnp.linalg.cholesky,
+        lambda a: abs(jnp.linalg.qr(a, "r")),
+        lambda a: jnp.linalg.eigvalsh(a)[..., None],
+    )
+    factor = d.one_of(*factors, lambda a: jnp.linalg.svdvals(a)[..., None])
+    return d.one_of(solve, lambda x: factor(matrix(x)).sum(-1))
 
 
 @step(2)

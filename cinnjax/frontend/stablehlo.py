@@ -7,13 +7,12 @@ import math
 from collections import defaultdict
 from typing import Any
 
-import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from cinnjax.frontend import sharding
-from cinnjax.frontend.decompose import DECOMPOSITIONS
+from cinnjax.frontend import decompose, sharding
+from cinnjax.frontend.decompose.matrices import tracing
 from cinnjax.jax_ir import compat
 from cinnjax.policy.estimate import Work
 from cinnjax.policy.offload.work import OPEN_ENDED_TRIPS
@@ -47,18 +46,17 @@ def work(lowered: ir.Module) -> Work:
 def _rules() -> dict[Primitive, compat.Rule]:
     """As lowering rules, decompositions also reach into loops and into other primitives' own rules."""
     return {
-        primitive: functools.partial(_decomposed, mlir.lower_fun(function, primitive.multiple_results))
-        for name, function in DECOMPOSITIONS.items()
+        primitive: functools.partial(_decomposed, name, mlir.lower_fun(function, primitive.multiple_results))
+        for name, function in decompose.DECOMPOSITIONS.items()
         if (primitive := compat.primitive_named(name)) is not None
     }
 
 
-def _decomposed(rule: compat.Rule, ctx: Any, *operands: Any, **params: Any) -> Any:
-    # Another primitive's rule may bring complex operands, which would need conjugates and other pivots.
-    if any(aval.dtype.kind == "c" for aval in ctx.avals_in):
-        raise TypeError("the decompositions are for real numbers")
-    # The operands may come from a `jax.enable_x64` block that has ended.
-    with jax.enable_x64(any(aval.dtype.itemsize == 8 for aval in ctx.avals_in)):
+def _decomposed(name: str, rule: compat.Rule, ctx: Any, *operands: Any, **params: Any) -> Any:
+    # Another primitive's rule may bring a use that nothing has judged yet.
+    if reason := decompose.obstacle(name, ctx.avals_in, params):
+        raise TypeError(reason)
+    with tracing(ctx.avals_in):
         return rule(ctx, *operands, **params)
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from cinnjax.frontend import stablehlo
+from cinnjax.frontend import decompose, stablehlo
 from cinnjax.ir.dtypes import ELEMENT_TYPES
 from cinnjax.jax_ir import catalogue, compat, jaxprs
 from cinnjax.jax_ir.primitives import constant_p
@@ -72,6 +72,8 @@ def _reason(eqn: JaxprEqn, options: Options, is_nested: bool) -> str | None:
         return _lowered(eqn).reason
     if name not in catalogue.ON_COMPLEX and any(map(jaxprs.is_complex, (*eqn.invars, *eqn.outvars))):
         return "it is not supported on complex numbers"
+    if name in catalogue.ROUTINES:
+        return decompose.obstacle(name, [atom.aval for atom in eqn.invars], eqn.params)
     if isinstance(eqn.params.get("precision"), jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return "a matrix product with a chosen algorithm"
     return _sort_reason(eqn) if name in ("sort", "top_k") else None

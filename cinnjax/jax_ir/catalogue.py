@@ -40,16 +40,17 @@ _NAMES: dict[Kind, str] = {
         reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_window_max reduce_window_min
         reduce_window_sum reduce_xor resize scatter scatter-add scatter-max scatter-min scatter-mul
         scatter-sub select_and_scatter_add sort top_k""",
-    "loop": "cholesky cond lu lu_pivots_to_permutation random_gamma scan triangular_solve while",
+    "loop": """cholesky cond eigh geqrf householder_product lu lu_pivots_to_permutation ormqr qr random_gamma
+        scan svd triangular_solve tridiagonal_solve while""",
 }
 SUPPORTED: dict[str, Kind] = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 ON_COMPLEX = frozenset(
-    """abs add add_any broadcast_in_dim complex concatenate cond conj constant conv_general_dilated
+    """abs add add_any broadcast_in_dim cholesky complex concatenate cond conj constant conv_general_dilated
     convert_element_type cos cumprod cumsum div dot_general dynamic_slice dynamic_update_slice eq exp gather
-    imag integer_pow iota log log2 mul ne neg pad pvary real reduce_prod reduce_sum reduce_window_sum reshape
-    rev scan scatter scatter-add scatter-sub select_n sin slice split sqrt square squeeze stack sub tile
-    transpose unstack while""".split()
+    imag integer_pow iota log log2 lu mul ne neg pad pvary real reduce_prod reduce_sum reduce_window_sum
+    reshape rev scan scatter scatter-add scatter-sub select_n sin slice split sqrt square squeeze stack sub
+    tile transpose triangular_solve tridiagonal_solve unstack while""".split()
 )
 """Those that are supported on complex numbers too."""
 
@@ -64,9 +65,8 @@ ROUTINES = LAPACK | {"approx_top_k", "cholesky_update", "fft", "rng_bit_generato
 
 _REFUSED = {
     "a callback": "debug_callback debug_print io_callback pure_callback",
-    "a library call": """approx_top_k call_exported cholesky_update custom_partitioning eig eigh ffi_call fft
-        geqp3 geqrf hessenberg householder_product ormqr pallas_call qr ragged_dot_general rng_bit_generator
-        rng_uniform schur svd tridiagonal tridiagonal_solve""",
+    "a library call": """approx_top_k call_exported cholesky_update custom_partitioning eig ffi_call fft geqp3
+        hessenberg pallas_call ragged_dot_general rng_bit_generator rng_uniform schur tridiagonal""",
     "a barrier to optimisation": "optimization_barrier",
     "it places or lays out data": "device_put layout_constraint relayout reshard sharding_constraint",
     "it maps a function over devices": "shard_map",

@@ -21,6 +21,7 @@ from jax.interpreters import mlir
 
 from cinnjax import api
 from cinnjax.frontend import rewrite
+from cinnjax.frontend.decompose import signs
 from cinnjax.frontend.group import Group, Source, source_of
 from cinnjax.jax_ir import compat, jaxprs
 from cinnjax.options import Options
@@ -175,13 +176,14 @@ class _Probe:
     def __init__(self, group: Group, rule: compat.Rule, rtol: float | None) -> None:
         self.group, self.rule, self.has_while = group, rule, "while" in group.primitives
         self.tolerances = [allowed(jaxprs.dtype(var), rtol, self.has_while) for var in group.outputs]
+        self.reference = signs.followed(group.local_jaxpr)
         self.calls = 0
         self.differences = [Difference("not run")] * len(group.outputs)
         self.suspects: dict[int, _Suspect] = {}
         self.lock = threading.Lock()  # Each device calls back on a thread of its own.
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
-        expected = compat.lower_inline(ctx, *args, jaxpr=self.group.local_jaxpr)
+        expected = compat.lower_inline(ctx, *args, jaxpr=self.reference)
         operands = [*args, *self.rule(ctx, *args), *expected]
         types: list[Any] = [*ctx.avals_in, *ctx.avals_out, *ctx.avals_out]
         mlir.emit_python_callback(
@@ -212,7 +214,7 @@ class _Probe:
 
     def worst(self) -> tuple[int, Difference]:
         """The first output that differs, as later ones may follow from it, or else the furthest off."""
-        on_xla = jax.jit(_on_words(self.group.local_jaxpr))
+        on_xla = jax.jit(_on_words(self.reference))
         differences = list(self.differences)
         for position, suspect in sorted(self.suspects.items()):
             trials = () if self.has_while else nudges(suspect.inputs)

@@ -207,7 +207,7 @@ def test_no_matrix_is_copied_between_a_group_and_lapack(name, rows):
     fn = lambda x: ROUTINES[name](x * 2 + 32 * jnp.eye(rows, 5)) * 4
     x = whole_numbers(3, rows, 5)
 
-    fused = cinnjax.fuse(fn, backend="native", deny=["triangular_solve"]).lower(x)
+    fused = cinnjax.fuse(fn, backend="native", deny=["qr", "svd", "triangular_solve"]).lower(x)
 
     assert fused.as_text().count("custom_call @cinnjax") == 2
     assert not large_copies(fused.compile(), x)
@@ -220,7 +220,7 @@ def test_a_square_matrix_is_not_overwritten_in_another_layout():
         return q * 2, y
 
     x = whole_numbers(6, 6)
-    assert_same(run_natively(fn, jnp.array(x), donate_argnums=0), jax.jit(fn)(x))
+    assert_same(run_natively(fn, jnp.array(x), deny=["qr"], donate_argnums=0), jax.jit(fn)(x))
 
 
 def test_the_mask_of_a_batched_loop_that_xla_keeps_joins_the_group_in_it(every_group_pays):

@@ -137,6 +137,15 @@ def _linear_algebra():
             f"inv and det {label}", lambda a: (jnp.linalg.inv(a), jnp.linalg.det(a)), general, compare=near
         )
     a = normal(19, 3, 3) + 9 * np.eye(3, dtype=f32)
+    yield case("qr", lambda a: tuple(jnp.linalg.qr(a)), normal(19, 7, 5), compare=ROUNDED)
+    yield case(
+        "spectra",
+        lambda a: (jnp.linalg.eigvalsh(a), jnp.linalg.svdvals(a)),
+        normal(19, 4, 4),
+        compare=ROUNDED,
+    )
+    tridiagonal = lambda a: lax.linalg.tridiagonal_solve(a[..., 0], a[..., 1] + 9, a[..., 2], a)
+    yield case("tridiagonal solve", tridiagonal, normal(19, 7, 3), compare=ROUNDED)
     yield case("solve gradient", grad_of(jnp.linalg.solve), a, normal(19, 3, 1), compare=ROUNDED)
     iterate = lambda a: lax.scan(lambda x, m: (jnp.linalg.solve(m, x + 1), x), jnp.ones(3), a)
     yield case("solve in a loop", iterate, a, compare=ROUNDED)
