@@ -60,8 +60,8 @@ def compile(
     graph = after("import", import_module(module, chooser))
     graph = after("add in place", add_in_place(graph, chooser))
     graph = after("simplify", simplify(graph, chooser))
-    if is_cpu:
-        graph = after("lay out operands", lay_out_operands(graph, chooser))
+    if isinstance(target, Cpu):
+        graph = after("lay out operands", lay_out_operands(graph, target, chooser))
 
     stages = after("inline", to_stages(graph, donated, cache_bytes, chooser))
     stages = after("remove copies", remove_copies(stages), same_values_as=stages)

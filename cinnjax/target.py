@@ -22,6 +22,9 @@ class Cpu:
         """What one core can keep at hand."""
         return self.l2_bytes
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
 
 @dataclass(frozen=True, slots=True)
 class Gpu:

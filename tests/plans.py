@@ -11,6 +11,10 @@ GPU_ONLY = {"team", "join", "shared_memory"}
 _ANSWERS = {
     "innermost_axis": (0, 1, 2),
     "block_rows": (2, 3, 8, 17, 64),
+    "block_columns": (2, 5, 16, 64),
+    "panel_depth": (2, 5, 8, 64),
+    "prefetch": (1, 2, 3),
+    "dot": (0, 1, 2),
     "parallel_trips": (1, 2, 3, 8),
     "outer_axis": (0, 1, 2),
     "chunks": (1, 2, 3, 7, 64),

@@ -10,10 +10,13 @@ from cinnjax.codegen import elementary
 from cinnjax.codegen.builder import UNLIKELY, Builder, Module, Value, constant, stored_type
 from cinnjax.codegen.scalar import literal, llvm_type
 from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.cpu import Prefetch
 from cinnjax.ir.dtypes import BOOL, I32, I64, INDEX, UNSIGNED, DType
 from cinnjax.ir.expr import Expr, Function
 from cinnjax.ir.loops import Alloc, Body, Check, Fold, For, If, Stmt, Store, While
 from cinnjax.ir.rewrite import call
+
+_READ_DATA_INTO_L2 = "i32 0, i32 2, i32 1"
 
 
 class Emitter:
@@ -162,6 +165,9 @@ class Emitter:
                 self.repeat(stmt, lambda loop: self.run(loop.body))
             case Check(condition):
                 self.leave_unless(self.value(condition).text)
+            case Prefetch(element, ahead):
+                line = self.element(element.buffer, self.value(element.args[0] + ahead), self.code.level)
+                self.code.do(f"call void @llvm.prefetch(ptr {line}, {_READ_DATA_INTO_L2})")
 
     def arm(self, body: Body, writes: Collection[Buffer]) -> list[str]:
         """The lines of a body that may not run, so that nothing moves out of it."""

@@ -19,7 +19,10 @@ OPERATIONS = frozenset(
     bitcast trunc sext zext fptrunc fpext fptosi fptoui sitofp uitofp
     abs smin smax umin umax ctpop ctlz fabs copysign fma sqrt floor ceil roundeven
     masked.load masked.store masked.gather masked.scatter
-    x86.avx2.permd x86.avx512.permvar.si.512 x86.avx512.permvar.di.512""".split()
+    x86.avx2.permd x86.avx512.permvar.si.512 x86.avx512.permvar.di.512
+    x86.sse2.pmadd.wd x86.avx2.pmadd.wd x86.avx512.pmaddw.d.512
+    x86.avx512.vpdpbusd.128 x86.avx512.vpdpbusd.256 x86.avx512.vpdpbusd.512
+    x86.avx512bf16.dpbf16ps.128 x86.avx512bf16.dpbf16ps.256 x86.avx512bf16.dpbf16ps.512""".split()
 )
 
 # Only these may have part of a vector, so nothing is computed in a length that is not a power of two.

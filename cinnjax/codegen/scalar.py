@@ -106,6 +106,19 @@ def _sign(dtype: DType) -> str:
     return "s" if dtype.kind == "signed" else "u"
 
 
+@_emits("dot_bf16", "dot_i8", "dot_i16")
+def _dot(w: _Writer, op: str, dtype: DType, total: _Value, *words: _Value) -> _Value:
+    """Only for x86, on 128 bits or more. Where it can, LLVM joins `pmadd` and its addition into one."""
+    bits, item = 32 * w.lanes, {"dot_bf16": "bfloat", "dot_i8": "i8", "dot_i16": "i16"}[op]
+    kind, result = f"<{bits // (8 if item == 'i8' else 16)} x {item}>", llvm_type(dtype, w.lanes)
+    operands = ", ".join(f"{kind} {w.put(f'bitcast {w.typed(word)} to {kind}')}" for word in words)
+    if op == "dot_i16":
+        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+        return w.binary("add", total, _Value(dtype, w.put(f"call {result} @llvm.x86.{name}({operands})")))
+    name = f"avx512.vpdpbusd.{bits}" if op == "dot_i8" else f"avx512bf16.dpbf16ps.{bits}"
+    return _Value(dtype, w.put(f"call {result} @llvm.x86.{name}({w.typed(total)}, {operands})"))
+
+
 @_emits("add", "sub", "mul")
 def _arithmetic(w: _Writer, op: str, dtype: DType, a: _Value, b: _Value) -> _Value:
     if dtype is BOOL:

@@ -1,7 +1,7 @@
-"""Widens the fused calls in a caller's jaxpr over the equations that XLA would have fused with them.
+"""Widens the fused calls in a caller's jaxpr over the equations that XLA would fuse with them.
 
-A `jax.jit` is no boundary to fusion, so a `fuse` in its place must not be one either. Otherwise the arrays that
-cross it would be stored, and under `grad` so would every residual between the forward and the backward call.
+A `jax.jit` is no boundary to fusion, so a `fuse` in its place must not be one either. Otherwise the arrays
+that cross it would be stored, and under `grad` so would the residuals between the forward and backward calls.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Cuts matrix products into blocks of rows. Other stages may share the loop over blocks, but none inside one.
+"""Cuts matrix products into blocks. Other stages may share the loops over blocks, but none inside one.
 
 A block uses its operands' elements many times, which only a schedule of the whole block can exploit. The
 cut spreads to the neighbours when axes are aligned, so a layer or an attention head runs block by block.
@@ -6,12 +6,14 @@ cut spreads to the neighbours when axes are aligned, so a layer or an attention 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
-from cinnjax.ir.contractions import Contraction, is_contiguous
+from cinnjax.fusion.peeling import peel, shared_buffers
+from cinnjax.ir.contractions import Contraction
 from cinnjax.ir.expr import Expr, axis
-from cinnjax.ir.loops import Binding, Fold, For, nest, rewritten
+from cinnjax.ir.loops import Binding, Dependence, Fold, For, nest, rewritten
 from cinnjax.ir.rewrite import substitute
 from cinnjax.ir.stages import Control, Stage, StagedProgram, Step, Steps
 from cinnjax.policy import contractions as policy
@@ -19,41 +21,44 @@ from cinnjax.policy.plan import Chooser
 
 
 def block_products(program: StagedProgram, cache_bytes: int, chooser: Chooser) -> StagedProgram:
-    def in_blocks(steps: Steps) -> Iterator[Step]:
+    shared = functools.cache(lambda: shared_buffers(program))
+
+    def in_blocks(given: Steps) -> list[Step]:
+        steps = [step.mapped(in_blocks) if isinstance(step, Control) else step for step in given]
         written = {buffer for step in steps for buffer in step.writes}
-        for step in steps:
-            if isinstance(step, Stage) and (product := _product(step)):
-                yield from _cut(step, product, *policy.blocks(chooser, product, written, cache_bytes))
-            else:
-                yield step.mapped(in_blocks) if isinstance(step, Control) else step
+        for n, stage in enumerate(steps):  # It goes on to the tails that it adds.
+            if not isinstance(stage, Stage) or stage.blocks is not None or not (product := _product(stage)):
+                continue
+            shares = {}
+            for along, size in policy.blocks(chooser, product, written, cache_bytes).items():
+                if rest := along.extent % size:
+                    halves, along = peel(steps, stage, along, along.extent - rest, shared())
+                    steps[:] = [new for step in steps for new in halves.get(step, [step])]
+                    stage = halves[stage][0]
+                    written.update(buffer for pair in halves.values() for x in pair for buffer in x.writes)
+                shares[along] = size
+            steps[steps.index(stage, n)] = _cut(stage, product.batch, shares)
+        return steps
 
     return replace(program, steps=tuple(in_blocks(program.steps)))
 
 
 def _product(stage: Stage) -> Contraction | None:
     fold = stage.body[0] if len(stage.body) == 1 else None
-    found = Contraction.of(fold, stage.axes) if isinstance(fold, Fold) and stage.setup else None
-    return (
-        found
-        if found and policy.reuses_enough(found) and is_contiguous(found.right, found.columns[-1])
-        else None
-    )
+    is_sum = Dependence.REDUCTION in stage.axes.values() and (stage.setup or stage.partial)
+    found = Contraction.of(fold, stage.axes) if isinstance(fold, Fold) and is_sum else None
+    return found if found and policy.reuses_enough(found) else None
 
 
-def _cut(stage: Stage, product: Contraction, leading: list[Expr], size: int) -> list[Stage]:
-    """Rows that no block size divides leave a stage of their own, and the product then joins no row loop."""
-    if size == 1:
-        return [replace(stage, blocks=(*product.batch, *leading))]
-    rows, blocks = leading[-1], (*product.batch, *leading[:-1])
-    count, rest = divmod(rows.extent, size)
-    if rest == 1:  # an axis with one value would fold away, and leave no product
-        count, rest = count - 1, rest + size
-    block, within, last = axis(count), axis(size), axis(rest)
-    main = replace(stage.reindexed(rows, block * size + within, [block, within]), blocks=(*blocks, block))
-    if not rest:
-        return [main]
-    tail = replace(stage.reindexed(rows, last + count * size, [last]), blocks=blocks)
-    return [main, replace(tail, setup=(), overwrites=()) if rows in product.contracted else tail]
+def _cut(stage: Stage, batch: Sequence[Expr], shares: dict[Expr, int]) -> Stage:
+    """A block has so many values of each axis in `shares`, one of the `batch`, and all of the others."""
+    blocks = list(batch)
+    for along, size in shares.items():
+        if size > 1:
+            block, within = axis(along.extent // size), axis(size)
+            stage, along = stage.reindexed(along, block * size + within, [block, within]), block
+        blocks.append(along)
+    return replace(stage, blocks=tuple(blocks))
 
 
 def closed(stage: Stage) -> Stage:

@@ -105,7 +105,7 @@ class _Search:
                 if not (stride := stage.slice_stride(buffer, chosen)):
                     return None
                 for user in self.users[buffer]:
-                    own = _slicing(user, buffer, stride, seed.extent)
+                    own = slicing(user, buffer, stride, seed.extent)
                     if own is None or choice.get(user, own) is not own:
                         return None
                     if user not in choice:
@@ -114,7 +114,7 @@ class _Search:
         return choice
 
 
-def _slicing(stage: Stage, buffer: Buffer, stride: int, extent: int) -> Expr | None:
+def slicing(stage: Stage, buffer: Buffer, stride: int, extent: int) -> Expr | None:
     """The stage's axis that cuts the buffer into these slices."""
     return next(
         (a for a in stage.axes if a.extent == extent and stage.slice_stride(buffer, a) == stride), None

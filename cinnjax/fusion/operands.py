@@ -2,6 +2,9 @@
 
 The lanes run along the result's innermost axis, so one operand must have that axis innermost too. JAX's order
 of the result is arbitrary: `einsum` often computes the transpose and turns it afterwards.
+
+Only a small operand is copied whole. A large one is packed a panel at a time, by the product itself, which
+also does any cheap work on the way: see `transforms/panels.py`.
 """
 
 from __future__ import annotations
@@ -12,7 +15,8 @@ from dataclasses import dataclass, field, replace
 
 from cinnjax.fusion.inline import Element, elements, whole
 from cinnjax.ir.buffers import Buffer, loads
-from cinnjax.ir.contractions import Contraction, is_contiguous
+from cinnjax.ir.contractions import Contraction, is_contiguous, largest_load
+from cinnjax.ir.dots import DOTS
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.graph import (
     Compute,
@@ -26,16 +30,17 @@ from cinnjax.ir.graph import (
     only_axes,
     tabulate,
 )
-from cinnjax.ir.index import ravel, step, terms, volume
+from cinnjax.ir.index import flatten, step, terms, volume
 from cinnjax.ir.liveness import producers, prune
 from cinnjax.ir.loops import Fold
 from cinnjax.ir.rewrite import rewriter
 from cinnjax.policy import contractions as policy
 from cinnjax.policy.plan import Chooser
+from cinnjax.target import Cpu
 
 
-def lay_out_operands(graph: Graph, chooser: Chooser) -> Graph:
-    layout = _Layout(chooser, producers(graph.nodes), graph.scope)
+def lay_out_operands(graph: Graph, cpu: Cpu, chooser: Chooser) -> Graph:
+    layout = _Layout(cpu, chooser, producers(graph.nodes), graph.scope)
     for node in graph.nodes:
         for buffer in {load.buffer for load in loads(expressions(node))}:
             layout.users[buffer].append(node)
@@ -51,6 +56,7 @@ def lay_out_operands(graph: Graph, chooser: Chooser) -> Graph:
 class _Layout:
     """Collects the new `nodes`. `homes` has the scopes of carries, and `copies` the packed operands."""
 
+    cpu: Cpu
     chooser: Chooser
     makers: dict[Buffer, Node]
     root: Scope
@@ -110,17 +116,44 @@ class _Layout:
             order = sorted(kept, key=lambda a: (a in alike, a is innermost))
         (result,) = node.results
         turned = result if order == kept else Buffer(result.dtype, result.size)
-        product = Contraction.of(Fold((turned[_offset(order)],), given.fold.values, node.combiner), node.axes)
+        product = Contraction.of(Fold((turned[flatten(order)],), given.fold.values, node.combiner), node.axes)
         if not product or not policy.reuses_enough(product):
             return self.add(node)
 
-        right = product.right
-        if not is_contiguous(right, innermost):
-            right = self.packed(node, right, (*product.batch, *product.contracted, *product.columns))
-        self.operands |= {product.left.buffer, right.buffer}
-        self.add(replace(node, results=(turned,), offset=_offset(order), values=(product.left, right)))
+        values = self.laid_out(node, product)
+        self.operands.update(load.buffer for load in loads(values))
+        self.add(replace(node, results=(turned,), offset=flatten(order), values=values))
         if turned is not result:
-            self.add(tabulate(turned[_offset(order)], kept, node.scope, result)[0])
+            self.add(tabulate(turned[flatten(order)], kept, node.scope, result)[0])
+
+    def laid_out(self, node: Reduce, product: Contraction) -> tuple[Expr, ...]:
+        """Each operand as what the product packs in panels, or else as an array that tiles can read."""
+        given, found = (product.left, product.right), []
+        sizes = [min(x.buffer.size, volume(x.axes & product.axes.difference(product.batch))) for x in given]
+        sources = [*map(self.narrowest, given, sizes)]
+        width = self.cpu.vector_bits // product.left.dtype.bits
+        is_for_dot = any(dot.takes(*sources) and policy.has_instruction(dot, width, self.cpu) for dot in DOTS)
+        for operand, source, size in zip(given, sources, sizes, strict=True):
+            use = size * operand.dtype.bytes, node.scope.trips / self.home(node, operand).trips, is_for_dot
+            if policy.packs_in_panels(self.chooser, *use, self.cpu.cache_bytes):
+                operand = source
+            elif operand is product.right and not is_contiguous(operand, product.columns[-1]):
+                operand = self.packed(node, operand, (*product.batch, *product.contracted, *product.columns))
+            found.append(operand)
+        return tuple(found)
+
+    def narrowest(self, operand: Expr, size: int) -> Expr:
+        """The operand as cheap work on an array that is stored anyway, or else on the narrowest one."""
+        best = value = source = operand
+        while isinstance(maker := self.makers.get(source.buffer), Compute):
+            body = rewriter(finish=self.source)(self.element(maker, source.args[0]))
+            value = rewriter(done={source: body})(value)
+            large = [x for x in loads([value]) if 2 * min(x.buffer.size, volume(x.axes)) > size]
+            if maker.pieced or len(large) != 1 or not policy.is_cheap_to_pack(value):
+                return best
+            (source,) = large
+            best = value if source.dtype.bits < largest_load(best).dtype.bits else best
+        return value
 
     def moved(self, node: Reduce, product: Contraction, innermost: Expr) -> float:
         """The elements that are transposed if this axis is innermost."""
@@ -155,12 +188,8 @@ class _Layout:
         if (copy.body, copy.scope) not in self.copies:
             self.copies[copy.body, copy.scope] = copy.results[0]
             self.add(copy)
-        return self.copies[copy.body, copy.scope][_offset(axes)]
+        return self.copies[copy.body, copy.scope][flatten(axes)]
 
 
 def _axes(node: Compute | Reduce) -> tuple[Expr, ...]:
     return node.axes if isinstance(node, Reduce) else only_axes(coordinates(node.shape))
-
-
-def _offset(axes: Sequence[Expr]) -> Expr:
-    return ravel(axes, [a.extent for a in axes])

@@ -5,13 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from cinnjax.ir.buffers import loads
 from cinnjax.ir.expr import Expr
-from cinnjax.ir.index import step
+from cinnjax.ir.index import step, terms, volume
 from cinnjax.ir.loops import Fold
 
 
 def is_contiguous(load: Expr, along: Expr) -> bool:
     return load.op == "load" and along in load.axes and along not in (load.args[0] - along).axes
+
+
+def stride_along(load: Expr, along: Expr) -> int:
+    """How far a load moves with each value of an axis. It is 0 unless that is always as far, and forwards."""
+    stride = terms(load.args[0])[0].get(along, 0)
+    return stride if stride > 0 and along not in (load.args[0] - along * stride).axes else 0
+
+
+def largest_load(operand: Expr) -> Expr:
+    """The one that reads the most memory, such as that of the weights rather than of their scales."""
+    return max(loads([operand]), key=lambda load: min(load.buffer.size, volume(load.axes)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,4 +61,4 @@ class Contraction:
 
     @property
     def can_be_tiled(self) -> bool:
-        return bool(self.rows and self.contracted) and self.left.op == "load"
+        return bool(self.rows and self.contracted) and all(loads([x]) for x in (self.left, self.right))

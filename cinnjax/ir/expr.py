@@ -7,6 +7,7 @@ Expressions are interned, so equal ones are the same object and a DAG is never w
     floats      fma sqrt floor ceil trunc round_even copysign
     bits        and or xor not shl shr (logical) sar (arithmetic) popcount clz
     others      eq ne lt le, select, convert, bitcast, rare, and the names in `ELEMENTARY`
+    dots        dot_i8 dot_i16 dot_bf16 (see `dots.py`)
     indices     linear floordiv mod clamp (see `index.py`)
     memory      load
 

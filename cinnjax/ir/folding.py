@@ -157,6 +157,8 @@ def _convert(op: str, dtype: DType, args: _Args, attr: Attribute) -> Expr | None
         return intern(op, dtype, args, None, low, min(high, INDEX.limits[1]))
     if x.op == "convert" and x.dtype is F32 and dtype.is_narrow and x.args[0].dtype is dtype:
         return x.args[0]
+    if x.op == "convert" and x.dtype.is_narrow and dtype is F32 and x.args[0].dtype.bits <= 8:
+        return convert(x.args[0], F32)  # either narrow float holds any 8-bit integer
     if x.op == "convert" and x.dtype.is_narrow and dtype is F32 and _needs_no_rounding(x.args[0], x.dtype):
         return x.args[0]
     return None
@@ -168,7 +170,7 @@ def _needs_no_rounding(x: Expr, narrow: DType) -> bool:
     def is_widened(value: Expr) -> bool:
         if value.op == "const":
             return _is_plain(value) and const(value.value, narrow).value == value.value
-        return value.op == "convert" and value.args[0].dtype is narrow
+        return value.op == "convert" and (value.args[0].dtype is narrow or value.args[0].dtype.bits <= 8)
 
     return x.dtype is F32 and all(map(is_widened, _through(x, ("min", "max", "neg", "abs"))))
 

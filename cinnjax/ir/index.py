@@ -211,6 +211,11 @@ def ravel(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
     return weighted_sum(list(zip(indices, strides(shape), strict=True)))
 
 
+def flatten(axes: Sequence[Expr]) -> Expr:
+    """The number of an iteration of a nest over these axes."""
+    return ravel(axes, [axis.extent for axis in axes])
+
+
 def unravel(offset: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     return tuple(offset // stride % extent for stride, extent in zip(strides(shape), shape, strict=True))
 

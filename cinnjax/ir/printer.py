@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.cpu import Prefetch
 from cinnjax.ir.dtypes import BOOL
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.gpu import Barrier, Shuffle, Stores
@@ -86,6 +87,8 @@ class Printer:
                 return f"if {operands[0]}:"
             case Check():
                 return f"if not ({operands[0]}): break"
+            case Prefetch():
+                return f"prefetch({operands[0]}, ahead={operands[1]})"
             case Barrier(width):
                 return f"barrier({width} threads)"
             case Shuffle(target, _, mode, distance, width):

@@ -1,4 +1,4 @@
-"""How matrix products are laid out, cut into blocks and tiled in registers, on a CPU."""
+"""How matrix products are laid out and cut into blocks, on a CPU."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import math
 from collections.abc import Collection, Sequence
 
 from cinnjax.ir.buffers import Buffer
-from cinnjax.ir.contractions import Contraction
-from cinnjax.ir.expr import Expr
+from cinnjax.ir.contractions import Contraction, largest_load
+from cinnjax.ir.dots import BFLOATS, BYTES, HALVES, Dot
+from cinnjax.ir.dtypes import INDEX
+from cinnjax.ir.expr import Expr, walk
 from cinnjax.ir.index import step, volume
-from cinnjax.policy.instructions import waste
+from cinnjax.policy.instructions import weight
 from cinnjax.policy.plan import Chooser
 from cinnjax.target import Cpu
-from cinnjax.transforms.register_tiles import RegisterTile
 
 # Smaller products do better with the lanes across their batch, or inside their neighbours' loops.
 _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_CONTRACTED, _LEAST_VOLUME = 2, 8, 8, 512
@@ -31,21 +32,26 @@ _WANTED_BLOCKS = 8
 _ARRAY_SHARE, _BLOCK_SHARE = 1 / 2, 1 / 8
 _ELEMENT_BYTES = 4
 
-# Each row of a register tile needs a register for its address. Where each lane has a product of its own, up
-# to four vectors share the registers.
-_TALLEST, _ROWS_IN_LANES = 12, 4
+# An operand that would not stay in the cache is read once for each block of the other's. Such a block's sums
+# fill this share of the cache, or less if there would then be too few, down to the least rows and columns.
+# Columns come in whole tiles of the widest vectors.
+_SUMS_SHARE, _BLOCKS_IN_2D, _LEAST_BLOCK_ROWS, _COLUMN_GRAIN = 1 / 4, 12, 32, 64
 
-# What loading the right operand costs a tile, in rows.
-_LOADS = 0.6
+# To cut the contracted axes instead takes sums for each thread. The operands must be so many times as large.
+_OPERANDS_PER_SUM = 32
 
-# To waste fewer rows in its last block, a tile may shrink to this share of the height that fits.
-_LOWEST = 0.6
+# A copy that a loop uses again and again may be as much larger than one that is used once.
+_MOST_REUSE = 8
 
-# A tile is as many vectors wide as 1/this of the registers, and leaves so many free for the left operand.
-_REGISTERS_PER_VECTOR, _SPARE_REGISTERS = 8, 2
+# Packing may repeat so many instructions of an operand's own.
+_PACKING_WORK = 16
 
-# A longer sum is made in parts, so that it does not drift and the right operand's part stays in the cache.
-_LONGEST_PART = 256
+# What a host needs for a dot instruction, by the sums in a vector. All with AVX-512 have its narrower forms.
+_DOT_FEATURES: dict[Dot, dict[int, tuple[str, ...]]] = {
+    BYTES: {4: ("avx512vnni", "avxvnni"), 8: ("avx512vnni", "avxvnni"), 16: ("avx512vnni",)},
+    HALVES: {4: ("sse2",), 8: ("avx2",), 16: ("avx512bw",)},
+    BFLOATS: dict.fromkeys((4, 8, 16), ("avx512bf16",)),
+}
 
 
 def reuses_enough(product: Contraction) -> bool:
@@ -101,27 +107,65 @@ def innermost_axis(chooser: Chooser, product: Contraction, moved: dict[Expr, flo
     return [*moved][chooser.choose("innermost_axis", costs.index(min(costs)), range(len(costs)))]
 
 
+def has_instruction(dot: Dot, width: int, cpu: Cpu) -> bool:
+    """For vectors of so many sums."""
+    return any(map(cpu.has, _DOT_FEATURES[dot].get(width, ())))
+
+
+def packs_in_panels(chooser: Chooser, size: int, uses: float, is_for_dot: bool, cache_bytes: int) -> bool:
+    """Whether an operand of so many bytes, in the sum's type, is not stored for the sake of its product."""
+    is_large = size > _ARRAY_SHARE * cache_bytes * min(uses, _MOST_REUSE)
+    return chooser.whether("pack_in_panels", is_large or is_for_dot)
+
+
+def is_cheap_to_pack(operand: Expr) -> bool:
+    return sum(weight(node) for node in walk([operand]) if node.dtype is not INDEX) <= _PACKING_WORK
+
+
 def blocks(
     chooser: Chooser, product: Contraction, written: Collection[Buffer], cache_bytes: int
-) -> tuple[list[Expr], int]:
-    """The axes that number a product's blocks, from the outside in, and a block's share of the last one."""
-    leading = _leading(product, written, cache_bytes)
-    size = chooser.choose("block_rows", _wanted_rows(product, leading, cache_bytes), range(2, _MOST_ROWS + 1))
-    while len(leading) > 1 and leading[-1].extent <= size:  # short inner axes go into a block whole
-        size //= leading.pop().extent
-    rows = leading[-1]
-    if size > 1 and rows.extent < 2 * size:
-        return leading[:-1], 1
-    if rows not in product.columns:
-        size = next((n for n in range(size, min(_FEWEST_ROWS, size) - 1, -1) if rows.extent % n == 0), size)
-    return leading, size
+) -> dict[Expr, int]:
+    """The axes that number a product's blocks, from the outside in, each with a block's share of it."""
+    m, k, n = map(volume, (product.rows, product.contracted, product.columns))
+    leading, most = _leading(product, written, cache_bytes), range(2, cache_bytes)
+    has_few_sums = leading[0] in product.contracted and _OPERANDS_PER_SUM * m * n < k * (m + n)
+    if has_few_sums or k * n * product.right.dtype.bytes <= _ARRAY_SHARE * cache_bytes:
+        size = chooser.choose("block_rows", _wanted_rows(product, leading, cache_bytes), most)
+        return _shares(leading, size, _COLUMN_GRAIN if leading[0] in product.columns else 1, _FEWEST_ROWS)
+    rows, columns = block_sides(m, n, volume(product.batch), cache_bytes)
+    rows, columns = chooser.choose("block_rows", rows, most), chooser.choose("block_columns", columns, most)
+    return _shares(product.rows, rows, 1, rows) | _shares(product.columns, columns, _COLUMN_GRAIN, columns)
+
+
+def block_sides(m: int, n: int, items: int, cache_bytes: int) -> tuple[int, int]:
+    """Tall blocks pack the right operand least often, so it is the columns that are cut for more blocks."""
+    room = int(_SUMS_SHARE * cache_bytes / _ELEMENT_BYTES)
+    rows = m if m < 2 * math.isqrt(room) else math.isqrt(room)
+    columns = min(room // rows, n * (m // rows) * items // _BLOCKS_IN_2D)
+    columns = max(1, columns // _COLUMN_GRAIN) * _COLUMN_GRAIN
+    while rows >= 2 * _LEAST_BLOCK_ROWS and items * (m // rows) * max(1, n // columns) < _WANTED_BLOCKS:
+        rows //= 2
+    return max(rows, 2), columns
+
+
+def _shares(axes: Sequence[Expr], size: int, grain: int, least: int) -> dict[Expr, int]:
+    """For blocks of about `size` values of all the axes. Down to `least`, one that leaves no tail is best."""
+    *outer, last = axes
+    while outer and last.extent <= size:  # short inner axes go into a block whole
+        size, grain, least = size // last.extent, 1, least // last.extent
+        last = outer.pop()
+    if size > 1 and last.extent < 2 * size:
+        return dict.fromkeys(outer, 1)
+    sizes = range(size, min(size - 1, 1), -grain)
+    fitting = [n for n in sizes if 2 * n >= size or (n >= least and last.extent % n == 0)]
+    return dict.fromkeys(outer, 1) | {last: min(fitting, key=lambda n: last.extent % n)}
 
 
 def _leading(product: Contraction, written: Collection[Buffer], cache_bytes: int) -> list[Expr]:
     """The kind of axes that the largest array in transit has outermost, from the outside in."""
-    arrays = [*product.fold.accumulators, *product.fold.values]
+    arrays = [*product.fold.accumulators, *map(largest_load, product.fold.values)]
     passing = [x for x in arrays if x.buffer in written or x.buffer.bytes > _ARRAY_SHARE * cache_bytes]
-    largest = max(passing, key=lambda x: min(x.buffer.size, volume(x.axes & product.axes)))
+    largest = max(passing or arrays, key=lambda x: min(x.buffer.size, volume(x.axes & product.axes)))
     stride = lambda a: step(largest.args[0], a) if a in largest.axes else 0
     kinds = [product.rows, product.columns]
     # Each chunk of the contracted axes has its own copy of the sums.
@@ -146,20 +190,3 @@ def _wanted_rows(product: Contraction, leading: Sequence[Expr], cache_bytes: int
         row_bytes = _ELEMENT_BYTES * max(volume(product.columns), volume(product.contracted))
         most = min(most, int(_BLOCK_SHARE * cache_bytes // row_bytes))
     return min(_MOST_ROWS, max(_USUAL_ROWS, most))
-
-
-def register_tile(chooser: Chooser, product: Contraction, cpu: Cpu, has_lanes: bool) -> RegisterTile:
-    """If a loop further out `has_lanes`, each lane has a product of its own, and a tile is one column."""
-    rows, columns = product.rows[-1].extent, product.columns[-1].extent
-    width, vectors, most = 1, 1, _ROWS_IN_LANES
-    if not has_lanes:
-        width = min(cpu.vector_bits // product.left.dtype.bits, 1 << (columns - 1).bit_length())
-        registers = 32 if cpu.vector_bits == 512 or not cpu.triple.startswith("x86") else 16
-        needed = math.ceil(columns / width)
-        vectors = math.ceil(needed / math.ceil(needed / (registers // _REGISTERS_PER_VECTOR)))
-        vectors = chooser.choose("vectors", vectors, range(1, min(needed, registers // 4) + 1))
-        most = min(_TALLEST, (registers - vectors - _SPARE_REGISTERS) // vectors)
-    heights = range(min(most, rows), math.ceil(min(most, rows) * _LOWEST) - 1, -1)
-    height = min(heights, key=lambda n: waste(rows, n) * (1 + _LOADS / n))
-    height = chooser.choose("register_rows", height, range(1, min(_TALLEST, rows) + 1))
-    return RegisterTile(height, vectors, width, _LONGEST_PART)

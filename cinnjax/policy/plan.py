@@ -29,10 +29,12 @@ class Plan:
     add_in_place: Answers = ()
     update_as_map: Answers = ()
     innermost_axis: Answers = ()  # of a product's result, by its position among the choices
+    pack_in_panels: Answers = ()  # a product's operand, rather than whole
     # Stages and loop nests
     inline: Answers = ()
     in_place: Answers = ()  # a carry, or a branch's result
     block_rows: Answers = ()  # of a product
+    block_columns: Answers = ()
     interchange: Answers = ()  # an axis of independent items with the loop around it
     double_buffer: Answers = ()
     parallel_trips: Answers = ()  # of a loop, at once
@@ -54,6 +56,12 @@ class Plan:
     tail: Answers = ()
     pack_rows: Answers = ()
     register_rows: Answers = ()
+    join_rows: Answers = ()  # of several axes, in a register tile
+    panel_depth: Answers = ()
+    pack_left: Answers = ()
+    pack_right: Answers = ()
+    prefetch: Answers = ()
+    dot: Answers = ()  # instruction, by its position after none among those that suit the operands
     # The GPU's schedule
     team: Answers = ()  # its threads
     join: Answers = ()  # a statement, to the launch that it depends on

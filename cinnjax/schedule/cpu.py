@@ -29,8 +29,8 @@ from cinnjax.ir.loops import (
 )
 from cinnjax.ir.rewrite import substitute
 from cinnjax.ir.uniformity import Uniformity
-from cinnjax.policy.contractions import register_tile
 from cinnjax.policy.cpu.loops import LoopPolicy, Threads
+from cinnjax.policy.cpu.register_tiles import register_tile
 from cinnjax.policy.cpu.unrolling import unrolls
 from cinnjax.transforms.collapse import coalesce, collapse
 from cinnjax.transforms.columns import pack_columns
@@ -107,7 +107,8 @@ class _Binder:
         policy = self.policy
         if loop.binding is Binding.PRODUCT:
             product = as_contraction(loop)
-            return tile_in_registers(product, register_tile(policy.chooser, product, policy.cpu, has_lanes))
+            tile = register_tile(policy.chooser, product, policy.cpu, has_lanes)
+            return tile_in_registers(product, tile, partial(self.body, has_lanes=has_lanes))
         key = None if threads is Threads.BUSY else policy.key(loop)
         may_share = threads is not Threads.BUSY and (loop.is_reorderable or key is not None)
         shares = may_share and policy.shares(loop, threads)

@@ -6,24 +6,28 @@ The loops are built as loop IR: a schedule would choose only a few of them, and 
 
 import itertools
 import random
+import re
 from dataclasses import dataclass
 
 from cinnjax.codegen import cpu as cpu_codegen
 from cinnjax.codegen import forms, llvm
 from cinnjax.ir import combiners
 from cinnjax.ir.buffers import Buffer
-from cinnjax.ir.dtypes import BOOL, ELEMENT_TYPES, F32, F64, I8, I16, I32, I64, INDEX, U64, DType
+from cinnjax.ir.dots import BFLOATS, BYTES, DOTS, HALVES
+from cinnjax.ir.dtypes import BOOL, ELEMENT_TYPES, F32, F64, I8, I16, I32, I64, INDEX, U32, U64, DType
 from cinnjax.ir.expr import apply, axis, const, convert, fma, select
 from cinnjax.ir.index import clamp
 from cinnjax.ir.loops import Alloc, Binding, Check, Fold, For, If, Program, Store, While
+from cinnjax.policy.contractions import has_instruction
 from cinnjax.target import Cpu
 
 _X86, _ARM, _MAC = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "arm64-apple-darwin23.0.0"
-_AVX2, _AVX512 = "+avx2,+fma,+f16c", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl"
+_AVX2, _AVX512 = "+sse2,+avx2,+fma,+f16c", "+sse2,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl"
 HOSTS = {
     model: Cpu(triple, model, features, vector_bits, l1_bytes=32 << 10, l2_bytes=1 << 20, threads=1)
     for triple, features, vector_bits, models in [
-        (_X86, _AVX512, 512, "znver4 znver5 skylake-avx512 sapphirerapids"),
+        (_X86, _AVX512 + ",+avx512vnni,+avx512bf16", 512, "znver4 znver5 sapphirerapids"),
+        (_X86, _AVX512, 512, "skylake-avx512"),
         (_X86, _AVX2, 256, "haswell znver3"),
         (_ARM, "", 128, "generic neoverse-n1 neoverse-v2"),
         (_MAC, "", 128, "apple-m1"),
@@ -246,8 +250,22 @@ def compiled(case):
     return text
 
 
+def dots():
+    """The LLVM text of each dot instruction on each host that has it, which must compile to just that."""
+    names = {BYTES: "vpdpbusd", HALVES: "vpmaddwd|vpdpwssd", BFLOATS: "vdpbf16ps"}
+    for dot, width, cpu in itertools.product(DOTS, (4, 8, 16), HOSTS.values()):
+        if has_instruction(dot, width, cpu):
+            print(dot, width, cpu.model, flush=True)
+            lane, words, sums = axis(width), Buffer(U32, width + 1), Buffer(dot.total, width)
+            fold = Fold((sums[lane],), (words[width], words[lane]), dot.combiner(is_instruction=True))
+            loop = For(lane, (fold,), binding=Binding.LANES, width=width)
+            text = cpu_codegen.emit(Program((words,), (sums,), ((loop,),)), cpu).llvm
+            assert re.search(names[dot], llvm.emit_assembly(text, cpu)["run"])
+            yield text
+
+
 def main(full):
-    reached = set()
+    reached = {form for text in dots() for form in forms.used(text)}
     for case in cases(full):
         print(case, flush=True)
         reached |= forms.used(compiled(case))

@@ -6,13 +6,17 @@ import numpy as np
 import pytest
 from jax import lax
 
+from cinnjax.codegen import llvm
 from cinnjax.ir.loops import Binding, loops
+from cinnjax.policy.plan import Plan
 from cinnjax.report.kernels import scratch_bytes
+from tests.codegen.sweep import HOSTS
 from tests.support import (
     VECTOR_BITS,
     assert_close,
     assert_equal,
     compiled,
+    cpu_with,
     host_with,
     normal,
     run_natively,
@@ -71,3 +75,91 @@ def test_a_product_may_leave_one_row_or_column_after_its_blocks(m, k, n):
     a, b = whole_numbers(3, m, k), whole_numbers(3, k, n)
 
     assert_equal(run_natively(lambda a, b: ((a @ b) ** 2).max(1), a, b, whole=True), ((a @ b) ** 2).max(1))
+
+
+def widened(x, w):
+    return lax.dot(
+        x, w.astype(x.dtype), preferred_element_type="int32" if x.dtype.kind in "iu" else "float32"
+    )
+
+
+LAYOUTS = {
+    "plain": (widened, "mk", "kn"),
+    "right turned": (lambda x, w: widened(x, w.T), "mk", "nk"),
+    "left turned": (lambda x, w: widened(x.T, w), "km", "kn"),
+    "scaled": (
+        lambda x, w: widened(x, w.astype(x.dtype) * (1 + jnp.arange(w.shape[1], dtype=x.dtype) % 2)),
+        "mk",
+        "kn",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "layout, types, sizes, vector_bits",
+    [
+        ("plain", ("float32", "float32"), (211, 301, 331), 512),
+        ("plain", ("bfloat16", "int8"), (5, 1031, 203), 256),
+        ("right turned", ("float32", "float16"), (37, 509, 1003), 256),
+        ("right turned", ("float32", "float32"), (4, 523, 257), 512),
+        ("left turned", ("float32", "float32"), (307, 263, 150), 128),
+        ("left turned", ("bfloat16", "bfloat16"), (263, 400, 129), 256),
+        ("scaled", ("float32", "int8"), (67, 200, 401), 256),
+    ],
+)
+def test_operands_beyond_the_cache_are_packed_in_panels(layout, types, sizes, vector_bits):
+    (fn, *axes), extents = LAYOUTS[layout], dict(zip("mkn", sizes, strict=True))
+    x, w = (whole_numbers(*map(extents.get, a)).astype(t) for a, t in zip(axes, types, strict=True))
+    with host_with(vector_bits, l2_bytes=64 << 10):
+        assert_equal(run_natively(fn, x, w, whole=True), fn(x.astype("float32"), w.astype("float32")))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("rows", [2, 37, 700])
+def test_no_large_operand_is_copied_whole(layout, rows):
+    (fn, *axes), extents = LAYOUTS[layout], {"m": rows, "k": 4099, "n": 8195}
+    x, w = (jax.ShapeDtypeStruct([*map(extents.get, a)], jnp.bfloat16) for a in axes)
+    assert scratch_bytes(compiled(fn, x, w, target=cpu_with(threads=2, l2_bytes=1 << 20))) < w.size / 8
+
+
+def test_rows_that_no_block_divides_still_fuse_with_their_neighbours():
+    def layer(x, w):
+        y = jnp.maximum(2 * x + 1, 0) @ w
+        return y - y.max(1, keepdims=True), y.sum(0)
+
+    x, w = whole_numbers(4099, 24), whole_numbers(24, 40)
+    assert scratch_bytes(compiled(layer, x, w)) < x.nbytes / 4
+    assert_equal(run_natively(layer, x, w, whole=True), layer(x, w))
+
+
+@pytest.mark.parametrize("dot", [None, 1])
+@pytest.mark.parametrize(
+    "layout, types",
+    [
+        ("plain", ("int8", "int8")),
+        ("right turned", ("int8", "int8")),
+        ("left turned", ("uint8", "uint8")),
+        ("plain", ("bfloat16", "bfloat16")),
+        ("right turned", ("bfloat16", "int8")),
+    ],
+)
+def test_dot_instructions_and_their_stand_ins_are_exact_over_a_bytes_whole_range(layout, types, dot):
+    (fn, *axes), extents, rng = LAYOUTS[layout], {"m": 23, "k": 44, "n": 37}, np.random.default_rng(0)
+    x, w = (
+        rng.integers(-128, 128, [*map(extents.get, a)]).astype(t) for a, t in zip(axes, types, strict=True)
+    )
+    x[0], w[0], plan = x.min(), w.min(), Plan(dot=(dot,), pack_in_panels=(1,), panel_depth=(16,))
+
+    assert dot is None or compiled(fn, x, w, plan=plan).plan.dot == (dot,)
+    result = run_natively(fn, x, w, whole=True, plan=plan)
+    assert_equal(result, fn(x.astype("float32"), w.astype("float32")).astype(result.dtype))
+
+
+@pytest.mark.parametrize(
+    "host, dtype, instruction",
+    [("znver4", "bfloat16", "vdpbf16ps"), ("znver4", "int8", "vpdpbusd"), ("haswell", "int8", "vpmaddwd")],
+)
+def test_a_host_gets_its_dot_instructions(host, dtype, instruction):
+    x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(8, 64), (64, 100)])
+    (call,) = compiled(widened, x, w, target=HOSTS[host]).calls
+    assert instruction in "".join(llvm.emit_assembly(call.llvm, HOSTS[host]).values())

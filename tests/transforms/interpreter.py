@@ -4,6 +4,7 @@ import operator
 import random
 from dataclasses import dataclass
 
+from cinnjax.ir.cpu import Prefetch
 from cinnjax.ir.dtypes import BOOL, INDEX
 from cinnjax.ir.gpu import Barrier, Stores
 from cinnjax.ir.loops import (
@@ -112,7 +113,7 @@ class _Machine:
                 case Check(condition):
                     frames = [frame for frame in frames if frame.value(condition)]
                 case _:
-                    assert isinstance(stmt, Barrier)
+                    assert isinstance(stmt, Barrier | Prefetch)
         return frames
 
     def store(self, frames, targets, values, only_moves=False):

@@ -15,7 +15,7 @@ from cinnjax.ir.loops import (
     For,
     allocated,
 )
-from cinnjax.transforms.register_tiles import RegisterTile, as_contraction, tile_in_registers
+from cinnjax.transforms.register_tiles import Ahead, RegisterTile, as_contraction, tile_in_registers
 from tests.transforms.interpreter import assert_equivalent
 from tests.transforms.programs import (
     PARALLEL,
@@ -29,8 +29,15 @@ from tests.transforms.programs import (
 )
 
 tiles = st.builds(
-    RegisterTile, st.integers(1, 4), st.integers(1, 2), st.sampled_from([1, 2, 4]), st.integers(1, 9)
+    RegisterTile,
+    *(st.integers(1, 4), st.integers(1, 2), st.sampled_from([1, 2, 4]), st.integers(1, 9)),
+    *[st.booleans()] * 3,
+    st.sampled_from(Ahead),
 )
+
+
+def tiled(product, tile):
+    return tile_in_registers(product, tile, bind=lambda body: body)
 
 
 def product(rows, contracted, columns, taps=2):
@@ -48,10 +55,11 @@ def product(rows, contracted, columns, taps=2):
 def test_tiles_give_the_same_sums(rows, contracted, columns, tile):
     loop = product(rows, contracted, columns)
 
-    tiled = tile_in_registers(as_contraction(loop), tile)
+    body = tiled(as_contraction(loop), tile)
 
-    assert_equivalent([loop], tiled)
-    assert [buffer.size for buffer in allocated(tiled)] == [tile.rows]
+    assert_equivalent([loop], body)
+    assert [x.size for x in allocated(body) if x.name == "partial"] == [min(tile.rows, rows)]
+    assert sum(x.name == "panel" for x in allocated(body)) == tile.packs_left + tile.packs_right
 
 
 def test_a_loop_that_is_no_product_is_refused():
@@ -63,10 +71,10 @@ def test_a_loop_that_is_no_product_is_refused():
 
 def test_a_product_with_no_rows_is_refused():
     with refused():
-        tile_in_registers(replace(as_contraction(product(2, 2, 2)), rows=()), RegisterTile(1, 1, 4, 8))
+        tiled(replace(as_contraction(product(2, 2, 2)), rows=()), RegisterTile(1, 1, 4, 8))
 
 
 @pytest.mark.parametrize("field", ["rows", "vectors", "width"])
 def test_an_empty_tile_is_refused(field):
     with refused():
-        tile_in_registers(as_contraction(product(2, 2, 2)), replace(RegisterTile(1, 1, 4, 8), **{field: 0}))
+        tiled(as_contraction(product(2, 2, 2)), replace(RegisterTile(1, 1, 4, 8), **{field: 0}))
