@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import programs
-from cinnjax.report import timing
 from cinnjax.report.benchmark import Race, Timing
+from cinnjax.trial import timing
 
 TOLERANCE = {"float64": 1e-6, "float32": 5e-4, "float16": 1e-2, "bfloat16": 1e-2}
 

@@ -1,4 +1,4 @@
-"""`fuse`, which is `jax.jit` with a mark in its name, where `frontend.hook` finds it.
+"""`fuse`, which is `jax.jit` with a mark in its name, and `enable`. `frontend.hook` acts on both.
 
 So a fused function is a real jitted function, with JAX's own dispatch and transformations. Only JAX's public
 interface is needed to import this module: whatever a newer JAX may break is imported on use.
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import jax
 
+from cinnjax import switch
 from cinnjax.errors import report_failure
 from cinnjax.options import Options, checked, mark
 
@@ -79,7 +80,7 @@ def fuse(
     """
     if backend is None or (isinstance(backend, str) and backend in _JIT_BACKENDS):
         backend, jit_options = "auto", jit_options | {"backend": backend}
-    options = checked(backend, allow, deny, _primitive_names() if allow or deny else ())
+    options = _checked(backend, allow, deny)
     if unknown := jit_options.keys() - _jit_keywords():
         valid = ", ".join(sorted(_jit_keywords() | {"allow", "deny"}))
         raise TypeError(f"fuse has no option {min(unknown)!r}. Its options are: {valid}")
@@ -90,6 +91,50 @@ def fuse(
         return build(Origin(function, options, jit_options))
 
     return decorate if fun is ... else decorate(fun)
+
+
+def enable(backend: str = "auto", allow: Names = None, deny: Names = None) -> None:
+    """Fuses every jit in the process from now on, libraries' own too, and those that are compiled already.
+
+    A function made by `fuse` keeps its own options. Under `"auto"`, small eager operations and tiny programs
+    are left alone. With `CINNJAX_DISABLE=1` in the environment, this does nothing.
+
+    Args:
+        backend: `"auto"`, `"native"` or `"xla"`, as for `fuse`.
+        allow: Names of the only primitives that may be fused.
+        deny: Names of primitives that stay with XLA, even if they are allowed.
+    """
+    switch.set_for_process(_installed(_checked(backend, allow, deny)))
+
+
+def disable() -> None:
+    """Undoes `enable`. Functions made by `fuse` stay fused, and so does a thread in an `enabled` block."""
+    switch.set_for_process(None)
+
+
+def enabled(
+    backend: str = "auto", allow: Names = None, deny: Names = None
+) -> contextlib.AbstractContextManager[None]:
+    """`enable` for one block, on this thread alone, as JAX's own context managers are."""
+    return switch.set_for_block(_installed(_checked(backend, allow, deny)))
+
+
+def _checked(backend: object, allow: Names, deny: Names) -> Options:
+    return checked(backend, allow, deny, _primitive_names() if allow or deny else ())
+
+
+def _installed(options: Options) -> Options | None:
+    """`options`, if the hook that acts on them is in place."""
+    if disabled():
+        return None
+    try:
+        from cinnjax.frontend import hook
+
+        hook.install()
+    except Exception as error:
+        report_failure("any program", error, options.backend == "native")
+        return None
+    return options
 
 
 def build(source: Origin) -> Any:
@@ -115,11 +160,13 @@ def build(source: Origin) -> Any:
 
 
 def origin(function: Function) -> Origin:
-    """What `function` was fused from. Any other function is its own origin, with the default options."""
+    """What `function` was fused from. Any other is its own origin, with `enable`'s options or the default."""
     from cinnjax.jax_ir import compat
 
     known = _origins.get(function) if compat.is_jitted(function) else None
-    return Origin(vars(function)["__wrapped__"], *known) if known else Origin(function, Options(), {})
+    if known:
+        return Origin(vars(function)["__wrapped__"], *known)
+    return Origin(function, switch.current() or Options(), {})
 
 
 def program(source: Origin, args: Iterable[Any], kwargs: Mapping[str, Any], platform: str) -> Program:
@@ -148,9 +195,13 @@ def _jit_keywords() -> frozenset[str]:
 
 def disabled() -> bool:
     """Whether `CINNJAX_DISABLE` makes `fuse` plain `jax.jit`."""
-    setting = os.environ.get("CINNJAX_DISABLE", "").strip().lower()
+    return is_set("CINNJAX_DISABLE")
+
+
+def is_set(variable: str) -> bool:
+    setting = os.environ.get(variable, "").strip().lower()
     if setting not in ("", "0", "false", "1", "true"):
-        raise ValueError(f"CINNJAX_DISABLE must be 1, 0, true or false, not {setting!r}")
+        raise ValueError(f"{variable} must be 1, 0, true or false, not {setting!r}")
     return setting in ("1", "true")
 
 

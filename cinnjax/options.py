@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import json
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from cinnjax.policy.plan import Plan
@@ -15,12 +16,36 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """`allow` is None where every primitive is allowed. `deny` wins over it. Each group gets the `plan`."""
+    """`allow` is None where every primitive is allowed. `deny` wins over it.
+
+    Each group gets the `plan`, unless `plans` has one for its fingerprint. A function that is `tuned` has other
+    options for the program with one signature.
+    """
 
     backend: Backend = "auto"
     allow: frozenset[str] | None = None
     deny: frozenset[str] = frozenset()
     plan: Plan | None = None
+    plans: tuple[tuple[str, Plan], ...] = ()
+    tuned: tuple[str, Options] | None = None
+
+    def for_program(self, signature: str) -> Options:
+        return self.tuned[1] if self.tuned and self.tuned[0] == signature else replace(self, tuned=None)
+
+    def covers(self, inner: Options) -> bool:
+        """Whether a call with the `inner` options may be inlined."""
+        return inner == self or (bool(self.plans) and inner == replace(self, plans=()))
+
+    def to_json(self) -> str:
+        allow, plans = self.allow, {group: plan.to_json() for group, plan in self.plans}
+        names = None if allow is None else sorted(allow), sorted(self.deny)
+        return json.dumps([self.backend, *names, self.plan and self.plan.to_json(), plans])
+
+    @staticmethod
+    def from_json(text: str) -> Options:
+        backend, allow, deny, plan, plans = json.loads(text)
+        own = tuple((group, Plan.from_json(given)) for group, given in plans.items())
+        return replace(checked(backend, allow, deny, ()), plan=plan and Plan.from_json(plan), plans=own)
 
 
 def checked(backend: object, allow: object, deny: object, primitives: Collection[str]) -> Options:

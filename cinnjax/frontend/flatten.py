@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Var
 from cinnjax.frontend.decompose import resize
 from cinnjax.jax_ir import compat, jaxprs, primitives
 from cinnjax.jax_ir.compat import Atom, Jaxpr
-from cinnjax.options import Options, options_in
+from cinnjax.options import Marked, Options, mark, options_in
 
 _IDENTITIES = frozenset({"copy", "name", "stop_gradient"})
 
@@ -59,8 +59,11 @@ class _Flat:
         return read(inner.outvars)
 
     def add(self, eqn: JaxprEqn) -> Sequence[Atom]:
-        options = options_in(eqn.params.get("name")) or self.options
-        if options == self.options and not compat.is_placed(eqn):
+        options = options_in(name := eqn.params.get("name")) or self.options
+        if options.tuned and isinstance(name, Marked):
+            options = options.for_program(jaxprs.signature(eqn.params["jaxpr"]))
+            eqn = eqn.replace(params=eqn.params | {"name": mark(name.function, options, name)})
+        if self.options.covers(options) and not compat.is_placed(eqn):
             if _is_identity(eqn):
                 return eqn.invars
             if (called := compat.callee(eqn, self.platform)) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from cinnjax.jax_ir.primitives import constant_p
 from cinnjax.options import Options
 from cinnjax.policy.estimate import Estimate
 from cinnjax.policy.offload.surroundings import Neighbours
+from cinnjax.policy.plan import Plan
 
 
 class Source(NamedTuple):
@@ -90,6 +92,17 @@ class Group:
     def primitives(self) -> tuple[str, ...]:
         """The name of each operation, with those inside loops."""
         return tuple(e.primitive.name for e in jaxprs.walk(self.equations) if e.primitive is not constant_p)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The same for equal groups, such as the layers of a model, and in every process."""
+        types = [str(var.aval) for var in (*self.inputs, *self.outputs)]
+        return hashlib.sha256(repr((self.primitives, types)).encode()).hexdigest()[:16]
+
+    @property
+    def plan(self) -> Plan | None:
+        own = (plan for fingerprint, plan in self.options.plans if fingerprint == self.fingerprint)
+        return next(own, self.options.plan)
 
     @property
     def kind(self) -> catalogue.Kind:

@@ -1,7 +1,8 @@
 """Wraps JAX's lowering of a module, to fuse what carries our mark: the whole module, or jits inside it.
 
 By then the platform is known and `grad` and `vmap` have been applied, so backward passes are fused too, while
-every transformation stays JAX's own. A program without a mark is passed on untouched.
+every transformation stays JAX's own. Under `enable`, a module without a mark is given one. Any other program
+is passed on untouched.
 
 The rest of cinnjax is imported on use, where a failure leads back to the user's own program.
 """
@@ -12,11 +13,13 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from cinnjax import switch
 from cinnjax.errors import FallbackWarning, SettingError, report_failure
 from cinnjax.jax_ir import compat
 from cinnjax.options import Marked, Options, mark
@@ -55,8 +58,16 @@ class _Captured(BaseException):
 _capturing = contextvars.ContextVar("capturing", default=False)
 
 
-@functools.cache
+_installing = threading.Lock()
+
+
 def install() -> None:
+    with _installing:  # Two wrappers would each take the other's work for a program.
+        _install_once()
+
+
+@functools.cache
+def _install_once() -> None:
     compat.hide_frames("api.py", "frontend/hook.py")
     compat.wrap_lowering(_lower, _keeping_mark)
 
@@ -81,11 +92,15 @@ def capture(traced: jax.stages.Traced, platform: str) -> Program:
 
 def _lower(jax_lower: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Every program passes here, so it assumes nothing about its arguments until it has found a mark."""
-    if not (marks := _marks([*args, *kwargs.values()])):
+    marks = _marks([*args, *kwargs.values()])
+    if own := _mark_from_switch(jax_lower, *args, **kwargs):
+        marks.insert(0, own)
+    if not marks:
         return jax_lower(*args, **kwargs)
     failures: list[str] = []
     try:
-        lowered = _lower_fused(compat.Lowering.of(jax_lower, *args, **kwargs), failures)
+        module = compat.Lowering.of(jax_lower, *args, **kwargs)
+        lowered = _lower_fused(dataclasses.replace(module, name=own or module.name), failures)
     except (FallbackWarning, SettingError):
         raise
     except Exception as error:
@@ -99,6 +114,23 @@ def _lower(jax_lower: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     lowered = jax_lower(*args, **kwargs)
     report_failure(marks[0].function, failure, any(name.options.backend == "native" for name in marks))
     return lowered
+
+
+def _mark_from_switch(jax_lower: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Marked | None:
+    """The name that `enable` gives a module. A fault in reading it shows again where it can be reported."""
+    if (options := switch.current()) is None:
+        return None
+    try:
+        from cinnjax.policy.triage import is_negligible
+
+        module = compat.Lowering.of(jax_lower, *args, **kwargs)
+        if isinstance(module.name, Marked) or module.platform is None:
+            return None
+        if options.backend == "auto" and is_negligible(module.jaxpr):
+            return None
+        return mark(module.function, options, module.name)
+    except Exception:
+        return mark("a program", options)
 
 
 def _marks(values: list[Any]) -> list[Marked]:
@@ -128,10 +160,11 @@ def _lower_fused(module: compat.Lowering, failures: list[str]) -> Any:
         _Fuser(module.platform, failures),
         Site(_positions(module.donated), is_the_program=module.platform == "cpu"),
     )
-    if isinstance(module.name, Marked):
-        fused = fuser.whole(module.name, module.jaxpr, site, module.devices)
-    else:
-        fused = fuser.marked_calls(module.jaxpr, site, module.devices)
+    with switch.off():  # Compiling may run programs of its own.
+        if isinstance(module.name, Marked):
+            fused = fuser.whole(module.name, module.jaxpr, site, module.devices)
+        else:
+            fused = fuser.marked_calls(module.jaxpr, site, module.devices)
     if fused is module.jaxpr:
         return module.lower(fused)
     lowered = module.lower(primitives.in_place_of(module.jaxpr, fused) if module.hoists_constants else fused)
@@ -156,15 +189,17 @@ class _Fuser:
     def whole(self, name: Marked, jaxpr: compat.Jaxpr, site: Site, devices: int) -> compat.Jaxpr:
         """The partition also covers the fused functions that this one calls."""
         from cinnjax.frontend.rewrite import rewrite
+        from cinnjax.jax_ir.jaxprs import signature
 
-        program = Program(name.function, jaxpr, name.options, self.platform, site, devices)
+        options = name.options.for_program(signature(jaxpr)) if name.options.tuned else name.options
+        program = Program(name.function, jaxpr, options, self.platform, site, devices)
         if _capturing.get():
             raise _Captured(program)
         if program not in self.done:
             # Neighbours change only which groups pay, so calls that agree on that share one function.
             partition = program.partition()
             pays = tuple(group.estimate(self.platform).pays for group in partition.groups)
-            key = name.function, name.options, jaxpr, site.donated, site.fixed, devices, pays
+            key = name.function, options, jaxpr, site.donated, site.fixed, devices, pays
             if key not in self.done:
                 self.done[key] = rewrite(partition, self.platform, self.failures) or jaxpr
             self.done[program] = self.done[key]

@@ -28,8 +28,7 @@ class Platform:
     unsupported: Callable[[], str | None]
 
     def request(self, group: Group) -> load.Request:
-        options = group.options
-        return load.Request(self.target(), group.donated, options.plan, options.backend == "auto")
+        return load.Request(self.target(), group.donated, group.plan, group.options.backend == "auto")
 
     def compile(self, group: Group, module: ir.Module) -> compat.Rule:
         """The lowering rule that calls a group's code, or raises `Declined`.

@@ -168,6 +168,5 @@ def _warn_once(message: str) -> None:
 
 def _named(name: str, rule: compat.Rule, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
     """XLA names an instruction after its location, and the profiler shows only that name."""
-    label = re.sub(r"[\W_]+", "_", f"cinnjax_{name}")
-    with ir.Location.name(f"{ctx.name_stack}/{label}".lstrip("/"), childLoc=ir.Location.current):
+    with compat.location_named(ctx, re.sub(r"[\W_]+", "_", f"cinnjax_{name}")):
         return rule(ctx, *args)

@@ -89,6 +89,11 @@ def count(eqns: Iterable[JaxprEqn]) -> int:
     return sum(1 for _ in walk(eqns))
 
 
+def signature(jaxpr: Jaxpr) -> str:
+    """Tells apart the programs that one function is traced to, by their types and their length."""
+    return f"{[*map(str, jaxpr.in_avals)]} {len(jaxpr.eqns)} {[*map(str, jaxpr.out_avals)]}"
+
+
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 

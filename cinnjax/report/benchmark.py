@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 
-from cinnjax import api
+from cinnjax import api, switch
 from cinnjax.frontend import rewrite
 from cinnjax.frontend.group import Group
 from cinnjax.jax_ir import compat
-from cinnjax.report import calls, timing
+from cinnjax.report import calls
 from cinnjax.report.progress import progress
-
-# A smaller difference than this comes and goes with the addresses of the arrays, however steady one run is.
-_LEAST_RATIO = 1.03
+from cinnjax.trial import timing
+from cinnjax.trial.runner import Runner
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +34,7 @@ class Timing:
     @property
     def spread(self) -> tuple[float, float]:
         """Half of the rounds lie between these."""
-        low, _, high = statistics.quantiles(self.rounds, method="inclusive")
-        return low, high
+        return timing.spread(self.rounds)
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,11 +54,9 @@ class Benchmark:
     @property
     def verdict(self) -> Literal["faster", "slower", "tie"]:
         """One side wins only if its spread is clear of the other's."""
-        if self.speedup > _LEAST_RATIO and self.fused.spread[1] < self.jit.spread[0]:
+        if timing.is_clearly_faster(self.fused.rounds, self.jit.rounds):
             return "faster"
-        if self.speedup < 1 / _LEAST_RATIO and self.jit.spread[1] < self.fused.spread[0]:
-            return "slower"
-        return "tie"
+        return "slower" if timing.is_clearly_faster(self.jit.rounds, self.fused.rounds) else "tie"
 
     def __repr__(self) -> str:
         from cinnjax.report import benchmark_views
@@ -86,8 +80,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, seconds: float = 1.0, **kwa
         seconds: How long the turns go on. There are at least five, however long a call takes.
         **kwargs: Its keyword arguments.
     """
-    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
-        raise ValueError(f"seconds must be a positive number, not {seconds!r}")
+    calls.check_seconds(seconds)
     with progress() as update:
         update("compiling", 0)
         race = Race(fn, args, kwargs)
@@ -110,41 +103,26 @@ class Race:
             self.groups += 1
             return rule
 
-        # This fills JAX's and libraries' own caches of traces, so that the first side does not pay for them.
-        jitted().trace(*arguments[0], **arguments[1])
-        with rewrite.suspended():  # The function may call fused ones.
-            self.jit = _Side(jitted(), source, arguments)
-        with rewrite.observed(count):
-            self.fused = _Side(api.build(calls.anew(source)), source, arguments)
+        with switch.off():
+            # This fills JAX's and libraries' caches of traces, so that the first side does not pay for them.
+            jitted().trace(*arguments[0], **arguments[1])
+            with rewrite.suspended():  # The function may call fused ones.
+                self.jit = _Side(jitted(), arguments, calls.donates(source))
+            with rewrite.observed(count):
+                self.fused = _Side(api.build(calls.anew(source)), arguments, calls.donates(source))
 
     def run(self, seconds: float, progress: Callable[[float], None] = lambda share: None) -> Benchmark:
         sides = self.jit, self.fused
-        rounds = timing.interleaved([side.call for side in sides], seconds, progress)
+        with switch.off():
+            rounds = timing.interleaved([side.call for side in sides], seconds, progress)
         jit, fused = (
             Timing(tuple(r), s.first_call, s.temporary_bytes) for s, r in zip(sides, rounds, strict=True)
         )
         return Benchmark(self.name, jit, fused, self.groups)
 
 
-class _Side:
-    def __init__(self, function: Any, source: api.Origin, arguments: Any) -> None:
-        self.function = function
-        self.leaves, self.tree = jax.tree.flatten(arguments)
-        args, kwargs = self.arguments = arguments
-        copies = calls.copied(source, arguments)
-        start = time.perf_counter()
-        self.result = jax.block_until_ready(function(*copies[0], **copies[1]))
-        self.first_call = time.perf_counter() - start
-        self.temporary_bytes = int(
-            function.lower(*args, **kwargs).compile().memory_analysis().temp_size_in_bytes
-        )
-        self.consumed = [calls.is_concrete(x) and x.is_deleted() for x in jax.tree.leaves(copies)]
-
-    def call(self) -> float:
-        args, kwargs = self.arguments
-        if any(self.consumed):
-            leaves = [x.copy() if gone else x for x, gone in zip(self.leaves, self.consumed, strict=True)]
-            args, kwargs = jax.tree.unflatten(self.tree, jax.block_until_ready(leaves))
-        start = time.perf_counter()
-        jax.block_until_ready(self.function(*args, **kwargs))
-        return time.perf_counter() - start
+class _Side(Runner):
+    def __init__(self, function: Any, arguments: Any, donates: bool) -> None:
+        super().__init__(function, arguments, donates)
+        compiled = function.lower(*arguments[0], **arguments[1]).compile()
+        self.temporary_bytes = int(compiled.memory_analysis().temp_size_in_bytes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from cinnjax import api
 from cinnjax.jax_ir import compat
+from cinnjax.trial.runner import is_concrete, with_new_refs
 
 
 def origin(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[api.Origin, tuple[Any, ...]]:
@@ -49,19 +51,15 @@ def on_device(tool: str, arguments: Any) -> Any:
     def place(x: Any) -> Any:
         if isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer):
             raise TypeError(f"{tool} runs the function, so it needs real arrays, not a {type(x).__name__}")
-        if isinstance(x, jax.Ref):
-            return jax.new_ref(x[...].copy())
         return jax.device_put(x) if isinstance(x, np.ndarray) else x
 
-    return jax.block_until_ready(jax.tree.map(place, arguments))
+    return jax.block_until_ready(with_new_refs(jax.tree.map(place, arguments)))
 
 
-def copied(source: api.Origin, arguments: Any) -> Any:
-    """Arguments that a call may consume."""
-    if not any(option.startswith("donate_") for option in source.jit_options):
-        return arguments
-    return jax.block_until_ready(jax.tree.map(lambda x: x.copy() if is_concrete(x) else x, arguments))
+def donates(source: api.Origin) -> bool:
+    return any(option.startswith("donate_") for option in source.jit_options)
 
 
-def is_concrete(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer | jax.Ref)
+def check_seconds(seconds: object) -> None:
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise ValueError(f"seconds must be a positive number, not {seconds!r}")

@@ -19,14 +19,15 @@ import numpy as np
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from cinnjax import api
+from cinnjax import api, switch
 from cinnjax.frontend import rewrite
 from cinnjax.frontend.decompose import signs
 from cinnjax.frontend.group import Group, Source, source_of
 from cinnjax.jax_ir import compat, jaxprs
 from cinnjax.options import Options
 from cinnjax.report import calls, words
-from cinnjax.report.difference import Array, Difference, Verdict, allowed, compare, is_noise, nudges
+from cinnjax.trial.difference import Array, Difference, Verdict, allowed, compare, is_noise, nudges
+from cinnjax.trial.runner import copied, with_new_refs
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,8 +99,13 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
     if rtol is not None and not (isinstance(rtol, int | float) and 0 <= rtol < math.inf):
         raise ValueError(f"rtol must be a number that is not negative, not {rtol!r}")
     source, args = calls.origin(fn, args)
+    with switch.off():
+        return check_origin(source, calls.on_device("check", (args, kwargs)), rtol)
+
+
+def check_origin(source: api.Origin, arguments: Any, rtol: float | None) -> Check:
     groups, bisected = [], False
-    for probe in _run(source, calls.on_device("check", (args, kwargs)), rtol):
+    for probe in _run(source, arguments, rtol):
         group, (position, worst) = probe.group, probe.worst()
         maker = next(eqn for eqn in group.equations if group.outputs[position] in eqn.outvars)
         if worst.verdict == "differs" and not bisected:
@@ -110,7 +116,7 @@ def check(fn: Callable[..., Any], /, *args: Any, rtol: float | None = None, **kw
 
 
 def _run(source: api.Origin, arguments: Any, rtol: float | None) -> list[_Probe]:
-    args, kwargs = calls.copied(source, arguments)
+    args, kwargs = with_new_refs(copied(arguments) if calls.donates(source) else arguments)
     probes: list[_Probe] = []
 
     def observe(group: Group, rule: compat.Rule) -> compat.Rule:

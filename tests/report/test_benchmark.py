@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import pytest
 
 import cinnjax
-from cinnjax.report import progress, timing
+from cinnjax.report import progress
 from cinnjax.report.benchmark import Benchmark, Race, Timing
+from cinnjax.trial import timing
 from tests.report.programs import X, two_groups
 from tests.support import assert_close, assert_same, f32
 

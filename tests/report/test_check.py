@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cinnjax
-from cinnjax.report.difference import allowed, compare
+from cinnjax.trial.difference import allowed, compare
 from tests.gpu.emulated import emulated
 from tests.report.broken import miscompiled
 from tests.report.programs import X, broken_loop, line_of, two_groups

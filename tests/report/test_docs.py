@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 
-from cinnjax.report import benchmark, check, difference, model
+from cinnjax.report import benchmark, check, model
+from cinnjax.trial import difference
 from docs import generate
 from tests.support import ROOT
 

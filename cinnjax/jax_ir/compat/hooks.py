@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,11 @@ class Lowering:
     devices: int
     hoists_constants: bool
     lower: Callable[[Jaxpr], Any]
+
+    @property
+    def function(self) -> str:
+        """The name of the function that was jitted."""
+        return re.sub(r"^\w+\((.*)\)$", r"\1", self.name)
 
     @staticmethod
     def of(lower: Rule, name: str, jaxpr: Jaxpr, /, **options: Any) -> Lowering:

@@ -40,6 +40,12 @@ def lower_inline(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Jaxpr, **_: A
     return outputs
 
 
+def location_named(ctx: mlir.LoweringRuleContext, name: str) -> ir.Location:
+    """That of the equation being lowered, as if its primitive had this name. It survives inlining."""
+    primitive = core.Primitive(name)
+    return private_mlir.source_info_to_location(ctx.module_context, primitive, ctx.name_stack, ctx.traceback)
+
+
 def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, name: str, jaxpr: Jaxpr, **_: Any) -> Any:
     """A lowering rule that emits `jaxpr` as a function, and a call to it."""
     return mlir.core_call_lowering(ctx, *args, name=name, call_jaxpr=jaxpr)

@@ -32,6 +32,11 @@ def defining_file(jaxpr: Jaxpr) -> str:
     return opened(jaxpr)[0].debug_info.func_filename or ""
 
 
+def is_defined_by_jax(jaxpr: Jaxpr) -> bool:
+    """Whether it was traced from a primitive or a function of JAX's own, as an eager operation is."""
+    return defining_file(jaxpr).startswith(os.path.dirname(source_info_util.__file__) + os.sep)
+
+
 def nested_source(call: Any, inner: Any) -> Any:
     """The source information of an equation once its call is inlined. JAX's tracebacks end at the call."""
     own = _closeness(_frame(inner.traceback)) >= _closeness(_frame(call.traceback))

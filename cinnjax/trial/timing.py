@@ -14,6 +14,9 @@ Timed = Callable[[], float]
 _BURST_SECONDS = 0.02
 _LEAST_ROUNDS = 5
 
+# A smaller difference than this comes and goes with the addresses of the arrays, however steady one run is.
+_LEAST_RATIO = 1.03
+
 
 def timed(call: Callable[[], object]) -> Timed:
     def measure() -> float:
@@ -32,7 +35,7 @@ def interleaved(
     start = time.perf_counter()
     for number in itertools.count(1):
         for call, medians in list(zip(calls, rounds, strict=True))[:: 1 if number % 2 else -1]:
-            medians.append(_burst(call))
+            medians.append(burst(call))
         share = min((time.perf_counter() - start) / seconds, number / _LEAST_ROUNDS)
         if share >= 1:
             break
@@ -40,7 +43,19 @@ def interleaved(
     return rounds
 
 
-def _burst(call: Timed) -> float:
+def spread(rounds: Sequence[float]) -> tuple[float, float]:
+    """Half of the rounds lie between these."""
+    low, _, high = statistics.quantiles(rounds, method="inclusive")
+    return low, high
+
+
+def is_clearly_faster(rounds: Sequence[float], others: Sequence[float]) -> bool:
+    """One side wins only if its spread is clear of the other's."""
+    ratio = statistics.median(others) / statistics.median(rounds)
+    return ratio > _LEAST_RATIO and spread(rounds)[1] < spread(others)[0]
+
+
+def burst(call: Timed) -> float:
     """The first call only warms up, unless it is so slow that warmth cannot matter."""
     samples = [call()]
     if samples[0] > 10 * _BURST_SECONDS:

@@ -1,0 +1,1 @@
+"""Runs compiled versions of a program against each other: their results, and their times."""
