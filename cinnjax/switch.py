@@ -28,7 +28,7 @@ class _Setting:
 
 @functools.cache
 def _setting(options: Options | None) -> _Setting | None:
-    return options and _Setting(options)
+    return None if options is None else _Setting(options)
 
 
 def current() -> Options | None:

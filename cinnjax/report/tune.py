@@ -101,7 +101,7 @@ class _Search:
         self.source, self.arguments, self.best = source, arguments, source.options
         self.name = compat.function_name(source.function)
         self.platform = calls.platform(source, arguments)
-        self.program = api.program(source, *arguments, self.platform)
+        self.program = api.program(source, arguments[0], arguments[1], self.platform)
         self.signature = jaxprs.signature(self.program.jaxpr)
         self.attempts: list[Attempt] = []
         self.jit_seconds: float | None = None
@@ -187,7 +187,7 @@ class _Search:
         """Equal groups, such as the layers of a model, change together."""
         if (back_end := back_ends.describer(self.platform)) is None:
             return []
-        groups, seconds = {}, defaultdict[str, float](float)
+        groups, seconds = dict[str, Group](), defaultdict[str, float](float)
         for group in self.groups(options):
             if (estimate := group.estimate(self.platform)).pays or group.options.backend == "native":
                 groups.setdefault(group.fingerprint, group)

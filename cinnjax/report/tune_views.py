@@ -41,7 +41,8 @@ def _rows(tuning: Tuning) -> list[tuple[tuple[str, ...], str]]:
     """`fuse`, and whatever won or went wrong."""
     if tuning.jit_seconds is None:
         return []
-    rows = [(("jax.jit", words.duration(tuning.jit_seconds), "1.00x", "the baseline"), "faint")]
+    baseline: tuple[str, ...] = "jax.jit", words.duration(tuning.jit_seconds), "1.00x", "the baseline"
+    rows = [(baseline, "faint")]
     for attempt in tuning.attempts:
         if attempt.name == "fuse" or attempt.outcome in _TONES:
             speedup = attempt.speedup

@@ -88,7 +88,7 @@ def register() -> Any:
 
 def in_python() -> int:
     """The address of the handler that answers XLA's question about the version, and instantiates calls."""
-    return ctypes.cast(_handle, c_void_p).value or 0
+    return ctypes.cast(_HANDLER, c_void_p).value or 0
 
 
 def hand_over(handlers: Mapping[str, int], state_type: int, deleter: int) -> None:
@@ -104,11 +104,10 @@ def hand_over(handlers: Mapping[str, int], state_type: int, deleter: int) -> Non
 _kept: list[object] = []
 
 
-@_Function
 def _handle(address: int) -> int | None:
     frame = _Frame.from_address(address)
     if frame.extension:  # The only one asks for metadata, which its fourth word points to.
-        version = _Version.from_address((c_void_p * 4).from_address(frame.extension)[3] + 8)
+        version = _Version.from_address((c_size_t * 4).from_address(frame.extension)[3] + 8)
         version.major, version.minor = VERSION
         return None
     try:
@@ -121,6 +120,9 @@ def _handle(address: int) -> int | None:
     except BaseException as error:  # Nothing may pass through XLA's frames.
         message = f"cinnjax cannot load this program: {str(error) or type(error).__name__}"
         return _call(frame, ERROR_CREATE, _NewError, message.encode(errors="replace"), _FAILED_PRECONDITION)
+
+
+_HANDLER = _Function(_handle)
 
 
 def _read(text: _Text) -> str:

@@ -1,5 +1,6 @@
 """`tune`, with a clock that the tests set: each version takes what `speeds` says of its options."""
 
+import functools
 from types import SimpleNamespace
 
 import jax
@@ -52,14 +53,8 @@ def test_the_fastest_plan_runs_and_is_stored_and_changes_nothing_else(clock):
 
     assert (tuned.tuning.speedup, tuned.tuning.gain, tuned.tuning.is_complete) == (4, 2, True)
     assert "4.00x as fast as jax.jit, and 2.00x as fast as fuse" in repr(tuned.tuning)
-    assert (
-        "@cinnjax"
-        in text(tuned, X)
-        != before
-        == text(cinnjax.fuse(lambda x: softmax(x)), X)
-        .replace("_lambda", "softmax")
-        .replace("cinnjax_lambda", "cinnjax_softmax")
-    )
+    assert "@cinnjax" in text(tuned, X) != before
+    assert text(cinnjax.fuse(functools.partial(softmax)), X) == before
     assert_close(tuned(X), softmax(X), 1e-5)
     assert text(tuned, X[:150]) == text(cinnjax.fuse(softmax), X[:150])
 
