@@ -6,8 +6,9 @@ summed first. Only the repeated indices of one scatter are added one by one, whe
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -18,17 +19,28 @@ from cinnjax.ir.expr import Expr, const
 from cinnjax.ir.graph import Compute, Graph, Node, Update, position, tabulate
 from cinnjax.ir.index import volume
 from cinnjax.ir.liveness import producers, prune, uses
+from cinnjax.ir.rewrite import rewriter
 from cinnjax.policy.graph import SPARSE_TERMS, adds_in_place
 from cinnjax.policy.plan import Chooser
 
 
 @dataclass(frozen=True, slots=True)
 class _Sum:
-    """`node` adds to `dense` an array that is zero but for these `updates`."""
+    """`node` adds to `dense` an array that is zero but for these `updates`, or a multiple of it."""
 
     node: Compute
     dense: Buffer
     updates: list[Update]
+    multiple: _Multiple | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Multiple:
+    """The sum's element as a `formula` of that of the `sparse` array. Adding its zeros may change nothing."""
+
+    formula: Expr
+    sparse: Expr
+    keeps_the_rest: bool
 
 
 def add_in_place(graph: Graph, chooser: Chooser) -> Graph:
@@ -61,14 +73,23 @@ def _updates(found: _Sum) -> list[Node]:
         nodes.extend(node for node, _ in tables)
         return [load for _, load in tables]
 
-    values = [update.value for update in found.updates]
-    if not dtype.is_float or (len(values) == 1 and _may_go_one_by_one(found.updates[0], found.node)):
+    def total(old: Expr, new: Expr) -> Expr:
+        if not multiple:
+            return combiners.rounded_sum(old, new)
+        return rewriter(done={dense: old, multiple.sparse: new})(multiple.formula)
+
+    values, multiple, zero = [update.value for update in found.updates], found.multiple, const(0, dtype)
+    dense, is_alone = array[position(array.size)], len(values) == 1
+    if not multiple and (not dtype.is_float or (is_alone and _may_go_one_by_one(*found.updates, found.node))):
         write(values, add)
     else:
         before = read()
-        write([const(0, dtype)] * len(values))
+        if multiple and not multiple.keeps_the_rest:
+            array = replace(array, data=None)
+            nodes.append(replace(found.node, results=(array,), body=total(dense, zero)))
+        write([zero] * len(values))
         write(values, add)
-        write(list(map(combiners.rounded_sum, before, read())))
+        write(list(map(total, before, read())))
     last = nodes.pop()
     assert isinstance(last, Update)
     return [*nodes, replace(last, results=found.node.results)]
@@ -92,13 +113,43 @@ class _Search:
 
     def as_sum(self, node: Compute) -> _Sum | None:
         pair = _addends(node)
-        for dense, other in zip(pair, reversed(pair), strict=True):
+        plain = [(dense, other, None) for dense, other in zip(pair, reversed(pair), strict=True)]
+        for dense, other, multiple in (*plain, *self.multiples(node)):
             updates = self.updates(other) or []
             if updates and all(
                 x.shape == node.shape for x in updates if x.non_unique and self.is_zero(x.base)
             ):
-                return _Sum(node, dense, updates)
+                return _Sum(node, dense, updates, multiple)
         return None
+
+    def multiples(self, node: Compute) -> Iterator[tuple[Buffer, Buffer, _Multiple]]:
+        """The ways to see the node as `dense + scalar * other` or `dense - scalar * other`, as in descent."""
+        at, body = position(node.results[0].size), node.body
+        is_sum = body.op in ("add", "sub") and body.dtype.is_float
+        if not is_sum or not all(x.op == "load" and x.args[0] is at for x in body.args):
+            return
+        for dense, term in [body.args, body.args[::-1]][: 1 + (body.op == "add")]:
+            formula, sign = body, -1.0 if body.op == "sub" else 1.0
+            while self.uses[term.buffer] == 1 and (scaling := self.scaling(term, at)):
+                product, inner, factor = scaling
+                formula, term = rewriter(done={term: product})(formula), inner
+                sign *= factor
+            if term is not dense and (formula is not body or body.op == "sub"):
+                yield dense.buffer, term.buffer, _Multiple(formula, term, -math.inf < sign < 0)
+
+    def scaling(self, term: Expr, at: Expr) -> tuple[Expr, Expr, float] | None:
+        """If `term` is a scalar times an element: that product, the element, and the scalar or else NaN."""
+        maker = self.makers.get(term.buffer)
+        if not isinstance(maker, Compute) or maker.body.op not in ("mul", "div", "neg"):
+            return None
+        makers = {load: self.makers.get(load.buffer) for load in loads([maker.body])}
+        scalars = {x: m.body for x, m in makers.items() if isinstance(m, Compute) and not m.body.axes}
+        product = rewriter(done=scalars)(maker.body)
+        varying = [x for x in product.args if x.axes]
+        if len(varying) != 1 or varying[0].op != "load" or varying[0].args[0] is not at:
+            return None
+        known = [float(x.value) for x in product.args if x.op == "const" and product.op == "mul"]
+        return product, varying[0], -1 if product.op == "neg" else next(iter(known), math.nan)
 
     def updates(self, buffer: Buffer) -> list[Update] | None:
         """Those that give the array if they are added to zeros in order, if it has no other use."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from jax.extend.core import JaxprEqn
 
-from cinnjax.jax_ir.jaxprs import elements, update
+from cinnjax.jax_ir.jaxprs import dtype, elements, shape, update
 
 # A write is small if it changes at most 1/this of an array of over so many elements.
 _SPARSITY, LARGE_ARRAY = 8, 4096
@@ -46,3 +48,13 @@ def is_small_write(eqn: JaxprEqn, times: int = 1) -> bool:
 
 def is_large_constant(constant: JaxprEqn) -> bool:
     return elements(constant.outvars[0]) > _EMBEDDED_ELEMENTS
+
+
+def multiplies_after_loop(product: JaxprEqn) -> bool:
+    """Whether a product's operands are better stacked than its result added to a sum on every trip.
+
+    A narrow float's sum is rounded on every trip, and stays in its loop.
+    """
+    (result,), (batch, _) = product.outvars, product.params["dimension_numbers"][1]
+    is_large = elements(result) > LARGE_ARRAY * math.prod(shape(result)[: len(batch)])
+    return is_large and dtype(result).itemsize >= 4 and sum(map(elements, product.invars)) < elements(result)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.support import assert_equal, bf16, f32, i32, lower_natively, run_natively
+from cinnjax.report.kernels import scratch_bytes
+from tests.support import assert_equal, assert_same, bf16, compiled, f32, i32, lower_natively, run_natively
 
 SUMS = {
     "gradient": lambda z, i, j, u: jax.grad(lambda y: u * (y[i] - y[j]))(z),
@@ -59,3 +60,25 @@ def test_updates_that_may_meet_need_no_dense_array_in_a_batched_loop():
 
     assert_equal(run_natively(batched, *args, whole=True), args[0])
     assert lower_natively(batched, *args).compile().memory_analysis().temp_size_in_bytes < 50_000
+
+
+DESCENTS = {
+    "minus": lambda x, g, rate: x - 0.5 * g,
+    "plus a negative": lambda x, g, rate: -0.5 * g + x,
+    "plus": lambda x, g, rate: x + g * 2,
+    "at a given rate": lambda x, g, rate: x - rate * -(g / 4),
+    "unscaled": lambda x, g, rate: x - g,
+}
+
+
+@pytest.mark.parametrize("name", DESCENTS)
+@pytest.mark.parametrize("rate", [0.25, np.inf])
+def test_a_step_of_descent_on_a_table_has_no_dense_gradient(name, rate):
+    def step(x, at, u, rate):
+        return DESCENTS[name](x, jax.grad(lambda x: (x[at] * u).sum())(x), rate)
+
+    table = jnp.full((5000, 4), 2.0**24).at[:9].set(-0.0)
+    args = table, i32([30, 5, 30, 30, 30, 9999, -1]), jnp.ones((7, 4)), f32(rate)
+
+    assert scratch_bytes(compiled(step, *args)) < table.nbytes / 8
+    assert_same(run_natively(step, *args, whole=True), step(*args))

@@ -203,6 +203,21 @@ def with_loop_constants(loop: core.JaxprEqn, constants: Sequence[Atom]) -> core.
     return wider
 
 
+def new_scan(
+    like: core.JaxprEqn, body: Jaxpr, operands: Sequence[Sequence[Atom]], outvars: Sequence[core.Var]
+) -> core.JaxprEqn:
+    """A scan of as many trips as `like`. Its `operands` are the constants, the carries and the stacks."""
+    params, counts = like.params | {"jaxpr": body}, [*map(len, operands)]
+    if "ft_in" in params:
+        flattree = importlib.import_module("jax._src.flattree")
+        for name, parts in ("ft_in", counts), ("ft_out", (counts[1], len(outvars) - counts[1])):
+            params[name] = flattree.pack(tuple(map(flattree.nones, parts)))
+    else:
+        params["num_consts"], params["num_carry"], _ = counts
+    scan: core.JaxprEqn = like.replace([*itertools.chain(*operands)], list(outvars), params=params)
+    return scan
+
+
 def has_effects_on_operands(eqn: core.JaxprEqn) -> bool:
     """Such an effect, as a write to a ref is, names its operand, which then has to keep its place."""
     return any(isinstance(effect, effects.JaxprInputEffect) for effect in eqn.effects)
