@@ -57,7 +57,7 @@ def compile(
     chooser, after, cache_bytes = Chooser(plan), _Record(), target.cache_bytes
     is_cpu = isinstance(target, Cpu)
 
-    graph = after("import", import_module(module, chooser))
+    graph = after("import", import_module(module, chooser, is_cpu))
     graph = after("add in place", add_in_place(graph, chooser))
     graph = after("simplify", simplify(graph, chooser))
     if isinstance(target, Cpu):

@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import cinnjax
 from cinnjax import importer
 from cinnjax.frontend.decompose import DECOMPOSITIONS
-from cinnjax.frontend.support import LONGEST_SORT
 from cinnjax.importer.scalars import EXPRESSION
 from cinnjax.ir.dtypes import ELEMENT_TYPES
 from cinnjax.jax_ir import catalogue
 from cinnjax.policy import partition as limits
+from cinnjax.policy.sorting import LONGEST_RANKED
 
 DOCS = Path(__file__).parent
 
@@ -69,12 +69,11 @@ On complex numbers, only these are supported: {_names(catalogue.ON_COMPLEX)}.
 
 | Operation | Is fused if |
 |---|---|
-| `sort`, `top_k` | the axis has at most {LONGEST_SORT:,} elements. A sort with a payload must be stable |
-| `top_k` of a type of up to 32 bits | also if it finds only a few elements |
+| `sort`, `top_k` | on a GPU, its axis has at most {LONGEST_RANKED:,} elements, or only a few are found |
 | `scan`, `while`, `cond` | its whole body is. Otherwise the body has groups of its own |
 
 `backend="auto"` also leaves to XLA what [the estimate](architecture.md#ours-or-xlas) says is quicker there:
-large products and convolutions, long sorts, large factorisations, and groups with too little work.
+large products and convolutions, large factorisations, and groups with too little work.
 
 A group with more than {limits.PIECE_EQUATIONS:,} operations or {limits.PIECE_RESULTS} results is cut \
 into pieces, where the least has to be stored.

@@ -9,6 +9,7 @@ GPU_ONLY = {"team", "join", "shared_memory"}
 
 # Any other question takes a yes or a no.
 _ANSWERS = {
+    "sort_method": (1, 2, 3, 4, 5),
     "innermost_axis": (0, 1, 2),
     "block_rows": (2, 3, 8, 17, 64),
     "block_columns": (2, 5, 16, 64),

@@ -43,6 +43,19 @@ class Module:
         name = self.names[buffer]
         return f"addrspacecast (ptr {space} {name} to ptr)" if self.table_space else name
 
+    def declare(self, symbol: str, types: Sequence[str]) -> None:
+        if symbol not in self.names:
+            self.names[symbol] = f"@{symbol}"
+            self.definitions.append(f"declare void @{symbol}({', '.join(types)})")
+
+    def constant(self, data: bytes) -> str:
+        """A pointer to these bytes."""
+        if data not in self.names:
+            name = self.names[data] = f"@constant{len(self.names)}"
+            escaped = "\\" + data.hex("\\")
+            self.definitions.append(f'{name} = private constant [{len(data)} x i8] c"{escaped}", align 16')
+        return self.names[data]
+
     def text(self) -> str:
         return "\n\n".join(self.definitions) + "\n"
 

@@ -17,7 +17,8 @@ from cinnjax.target import Cpu, Target
 class Call:
     """An LLVM module whose function `symbol` takes `operands`, and then `results`.
 
-    An array that is in both is updated in place. `tasks` has the function of each loop over chunks.
+    An array that is in both is updated in place. `tasks` has the function of each loop over chunks, and
+    `imports` the C functions that it calls.
     """
 
     symbol: str
@@ -26,6 +27,7 @@ class Call:
     results: tuple[Buffer, ...]
     launch: Launch | None = None
     tasks: Mapping[Stmt, str] = field(default_factory=dict)
+    imports: tuple[str, ...] = ()
 
 
 def emit(program: Program, target: Target) -> tuple[Call, ...]:
@@ -33,7 +35,7 @@ def emit(program: Program, target: Target) -> tuple[Call, ...]:
         return tuple(_launches(program))
     emitted = cpu.emit(program, target)
     results = _with_scratch(program.outputs, emitted.scratch_bytes)
-    return (Call("run", emitted.llvm, program.inputs, results, tasks=emitted.tasks),)
+    return (Call("run", emitted.llvm, program.inputs, results, None, emitted.tasks, emitted.imports),)
 
 
 def _launches(program: Program) -> Iterator[Call]:

@@ -18,7 +18,8 @@ from cinnjax.codegen.scratch import Arena, last_uses
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import I64
 from cinnjax.ir.expr import Expr, Function
-from cinnjax.ir.loops import Binding, Fold, For, If, Program, Stmt, While, loops, statements
+from cinnjax.ir.loops import Binding, Fold, For, If, Invoke, Program, Stmt, While, bound_axes, statements
+from cinnjax.ir.routines import Address, Argument, Array, Pool
 from cinnjax.target import Cpu
 
 # A kernel may run on a caller's small stack. Buffers that might become registers always go there, and others
@@ -28,21 +29,26 @@ _REGISTER_BYTES, _STACK_BUFFER, _STACK_TOTAL = 256, 8 << 10, 48 << 10
 
 @dataclass(frozen=True, slots=True)
 class Emitted:
-    """`tasks` has the function of each loop over chunks."""
+    """`tasks` has the function of each loop over chunks, and `imports` the C functions that are called."""
 
     llvm: str
     scratch_bytes: int
     tasks: dict[Stmt, str]
+    imports: tuple[str, ...]
 
 
 def emit(program: Program, cpu: Cpu) -> Emitted:
     module, arguments = Module(features=cpu.features.split(",")), (*program.inputs, *program.outputs)
     module.definitions.append("declare void @cinnjax_paced(ptr, ptr, ptr, i64, i64, ptr)")
+    routines = [call.routine for stmt in program.body for call in stmt.invokes]
+    imports = tuple(dict.fromkeys(symbol for routine in routines for symbol in routine.symbols))
     main = _Function(module, cpu, is_task=False, fields=len(arguments))
     main.given = {buffer: n for n, buffer in enumerate(arguments)}
     main.run(program.body)
     main.code.define("void @run(ptr %buffers, ptr %pool)")
-    return Emitted(module.text(), main.arena.size, main.tasks)
+    for symbol in imports:  # those whose address alone is taken
+        module.declare(symbol, [])
+    return Emitted(module.text(), main.arena.size, main.tasks, imports)
 
 
 class _Function(Emitter):
@@ -80,6 +86,8 @@ class _Function(Emitter):
                 self.lanes = None
             case For(binding=Binding.TRANSPOSE) if lanes:
                 transposes.transpose(lanes, stmt)
+            case Invoke():
+                self.invoke(stmt)
             case If(condition) if lanes and lanes.uniformity.varies(condition):
                 lanes.branch(stmt)
             case While() if lanes:
@@ -108,6 +116,29 @@ class _Function(Emitter):
         if self.lanes and any(x.lanes > 1 for x in (condition, usual, *args)):
             return self.lanes.cold(function, condition, usual, args)
         return super().cold(function, condition, usual, args)
+
+    def invoke(self, call: Invoke) -> None:
+        slices = zip(call.slices, call.starts, strict=True)
+
+        def passed(argument: Argument) -> str:
+            match argument:
+                case Array():
+                    load, start = next(slices)
+                    return f"ptr {self.element(load.buffer, self.value(start), self.code.level)}"
+                case Address(symbol):
+                    return f"ptr @{symbol}"
+                case Pool() if not self.is_task:
+                    return "ptr %pool"
+                case int():
+                    return f"i64 {argument}"
+                case bytes():
+                    return f"ptr {self.code.module.constant(argument)}"
+            return "ptr null"
+
+        arguments = [*map(passed, call.routine.arguments)]
+        self.code.module.declare(call.routine.symbol, [text.split()[0] for text in arguments])
+        self.code.do(f"call void @{call.routine.symbol}({', '.join(arguments)})")
+        self.forget(*call.writes)
 
     # Where buffers live
 
@@ -144,7 +175,7 @@ class _Function(Emitter):
     # Threads
 
     def call_task(self, loop: For) -> None:
-        code, module, bound = self.code, self.code.module, {inner.axis for inner in loops([loop])}
+        code, module, bound = self.code, self.code.module, set(bound_axes((loop,)))
         operands = [x for stmt in statements(loop.body) for x in stmt.operands]
         axes = list(dict.fromkeys(axis for x in operands for axis in x.axes - bound))
         task = _Function(module, self.cpu, is_task=True, fields=2 + len(axes))

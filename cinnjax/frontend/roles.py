@@ -43,7 +43,7 @@ def assign(flat: compat.Jaxpr, options: Options, platform: str, devices: int, si
     jaxpr, _ = compat.opened(flat)
     eqns, results = jaxpr.eqns, set(variables(jaxpr.outvars))
     meter = support.meter(platform)
-    refused = {eqn: refusal for eqn in eqns if (refusal := _refusal(eqn, options, meter, devices))}
+    refused = {eqn: refusal for eqn in eqns if (refusal := _refusal(eqn, options, platform, meter, devices))}
     free = {}
     if options.backend == "auto":
         reasons = free_for_xla(eqns, results, refused, [jaxpr.invars[n] for n in site.fixed])
@@ -92,9 +92,9 @@ def _keeps_its_type(eqn: JaxprEqn) -> bool:
     return is_cast and jaxprs.dtype(eqn.invars[0]) == jaxprs.dtype(eqn.outvars[0])
 
 
-def _refusal(eqn: JaxprEqn, options: Options, meter: Meter, devices: int) -> Refusal | None:
+def _refusal(eqn: JaxprEqn, options: Options, platform: str, meter: Meter, devices: int) -> Refusal | None:
     """`backend="native"` takes whatever is legal."""
-    found = support.obstacle(eqn, options)
+    found = support.obstacle(eqn, options, platform)
     if found is None and options.backend != "native":
         found = objection(eqn, meter)
     if found is None:

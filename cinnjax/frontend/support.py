@@ -15,25 +15,24 @@ from cinnjax.jax_ir import catalogue, compat, jaxprs
 from cinnjax.jax_ir.primitives import constant_p
 from cinnjax.options import Options
 from cinnjax.policy.estimate import Work
-from cinnjax.policy.offload.sorts import is_selection
+from cinnjax.policy.offload import sorts
 from cinnjax.policy.offload.work import Meter
 from cinnjax.runtime import machine
-
-LONGEST_SORT = 4096
-"""Our kernels sort by comparing all pairs, so there is none for a longer axis."""
 
 _DTYPES = {np.dtype(np.complex64), np.dtype(np.complex128), *[dtype.numpy for dtype in ELEMENT_TYPES]}
 
 
-def obstacle(eqn: JaxprEqn, options: Options, is_nested: bool = False) -> tuple[JaxprEqn, str] | None:
+def obstacle(
+    eqn: JaxprEqn, options: Options, platform: str, is_nested: bool = False
+) -> tuple[JaxprEqn, str] | None:
     """What keeps `eqn` with XLA, if anything: `eqn` itself or an equation in its bodies, and the reason."""
     # Bodies come first, as a loop has the effects of what it holds, and the user can act only on the latter.
     if eqn.primitive.name in jaxprs.CONTROL_FLOW:
         for _, body in jaxprs.bodies(eqn):
             for inner in body.eqns:
-                if found := obstacle(inner, options, is_nested=True):
+                if found := obstacle(inner, options, platform, is_nested=True):
                     return found
-    why = _reason(eqn, options, is_nested)
+    why = _reason(eqn, options, platform, is_nested)
     return None if why is None else (eqn, why)
 
 
@@ -48,7 +47,7 @@ def meter(platform: str) -> Meter:
     return Meter(machine.detect().cache_bytes if platform == "cpu" else 0, lambda eqn: _lowered(eqn).work)
 
 
-def _reason(eqn: JaxprEqn, options: Options, is_nested: bool) -> str | None:
+def _reason(eqn: JaxprEqn, options: Options, platform: str, is_nested: bool) -> str | None:
     name = eqn.primitive.name
     if eqn.primitive is not constant_p:
         if name in options.deny:
@@ -76,16 +75,9 @@ def _reason(eqn: JaxprEqn, options: Options, is_nested: bool) -> str | None:
         return decompose.obstacle(name, [atom.aval for atom in eqn.invars], eqn.params)
     if isinstance(eqn.params.get("precision"), jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return "a matrix product with a chosen algorithm"
-    return _sort_reason(eqn) if name in ("sort", "top_k") else None
-
-
-def _sort_reason(eqn: JaxprEqn) -> str | None:
-    length = jaxprs.sorted_length(eqn)
-    if not eqn.params.get("is_stable", True) and eqn.params.get("num_keys", 1) < len(eqn.invars):
-        return "an unstable sort: the order of equal keys is XLA's own"
-    if length <= LONGEST_SORT or is_selection(eqn):
-        return None
-    return f"a sort along a long axis ({length} elements; the limit is {LONGEST_SORT})"
+    if name in ("sort", "top_k") and sorts.ours(eqn, platform == "cpu") is None:
+        return f"a sort along a long axis ({jaxprs.sorted_length(eqn)} elements) needs NumPy's, on a CPU"
+    return None
 
 
 def _type_reason(aval: compat.Aval) -> str | None:

@@ -16,6 +16,7 @@ from cinnjax.ir.expr import Expr, walk
 from cinnjax.ir.graph import (
     Branch,
     Compute,
+    Extern,
     Graph,
     Loop,
     Node,
@@ -121,7 +122,7 @@ def inline(
     chooser: Chooser,
 ) -> Inlining:
     """The `updated` arrays may be changed in place."""
-    stored = {*must_store, *graph.stored, *graph.outputs, *_small_reads(graph, updated)}
+    stored = {*must_store, *graph.stored, *graph.outputs, *_small_reads(graph, updated), *_passed(graph)}
     prices, levels = policy.prices(graph, stored), policy.levels(graph)
     demands, expansions, inlined, element = _Demands(), {}, set[Node](), elements()
     for node in reversed(graph.nodes):
@@ -171,11 +172,20 @@ def _demand_operands(node: Node, demands: _Demands) -> None:
         for arm, yields in zip(node.arms, node.yields, strict=True):
             for buffer, shape in zip(yields, node.shapes, strict=True):
                 demands.copy(buffer, shape, arm)
+    elif isinstance(node, Extern):
+        for array, operand, _ in node.arrays():
+            demands.copy(operand, (*node.batch, *array.shape), scope)
     elif not isinstance(node, Compute):
         count = volume(node.axes)
         if isinstance(node, Update):
             demands.copy(node.base, node.shape, scope)
     demands.add(expressions(node), {_Site(scope, demands.level): scope.trips * count})
+
+
+def _passed(graph: Graph) -> list[Buffer]:
+    """The arrays that C functions read where they are."""
+    arrays = (found for node in graph.nodes if isinstance(node, Extern) for found in node.arrays())
+    return [operand for _, operand, result in arrays if operand and not result]
 
 
 def _small_reads(graph: Graph, updated: Collection[Buffer]) -> list[Buffer]:

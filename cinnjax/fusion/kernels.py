@@ -34,8 +34,8 @@ def outline(program: Program) -> Program:
 
 def _is_kernel(stmt: Stmt) -> bool:
     """A loop that fills an array from constants and scalars is not, nor a plain one over a few elements."""
-    if not stmt.bodies:
-        return False
+    if stmt.invokes or not stmt.bodies:
+        return bool(stmt.invokes)
     if not isinstance(stmt, For) or not all(loop.is_parallel for loop in loops([stmt])):
         return True
     repeats = any(isinstance(inner, While) for inner in statements(stmt.body))

@@ -17,11 +17,11 @@ from cinnjax.fusion.inline import Element, inline, whole
 from cinnjax.ir import graph as g
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dependence import slice_stride
-from cinnjax.ir.expr import Expr, walk
+from cinnjax.ir.expr import Expr, axis, walk
 from cinnjax.ir.folding import FALSE, TRUE
-from cinnjax.ir.index import Shape, ravel, volume
+from cinnjax.ir.index import ZERO, Shape, ravel, volume
 from cinnjax.ir.liveness import producers, uses
-from cinnjax.ir.loops import Body, Check, Dependence, Fold, If, Store
+from cinnjax.ir.loops import Body, Check, Dependence, Fold, If, Invoke, Store
 from cinnjax.ir.rewrite import Rewrite, rename
 from cinnjax.ir.stages import Choice, Repeat, Stage, StagedProgram, Step, Steps
 from cinnjax.policy.nests import keeps_in_place
@@ -88,6 +88,8 @@ class _Lowering:
                     found.append(self.reduction(node))
                 case g.Update():
                     found += self.update(node)
+                case g.Extern():
+                    found += self.extern(node)
                 case g.Loop():
                     found += self.loop(node)
                 case g.Branch():
@@ -138,6 +140,24 @@ class _Lowering:
             return [Stage(axes, body, partial=True, overwrites=node.results)]
         first = self.copy(node.results[0], node.base, node.shape)
         return [first] if guard is FALSE else [first, Stage(axes, body)]
+
+    def extern(self, node: g.Extern) -> list[Stage]:
+        """What the routine changes in place is first copied to its result."""
+        stages, slices, elements, fresh = [], [], [], []
+        for array, operand, result in node.arrays():
+            if operand and result:
+                stages.append(self.copy(result, operand, (*node.batch, *array.shape)))
+            elif result:
+                fresh.append(result)
+            buffer, along = result or operand, axis(array.size, "e") if array.size > 1 else ZERO
+            assert buffer
+            slices.append(buffer[whole(node.batch) * array.size + along])
+            elements.append(along)
+        axes = dict.fromkeys(g.only_axes(g.coordinates(node.batch)), Dependence.PARALLEL)
+        return [
+            *stages,
+            Stage(axes, (Invoke(node.routine, tuple(slices), tuple(elements)),), overwrites=fresh),
+        ]
 
     def region(self, steps: list[Step], moves: Sequence[_Move], names: dict[Buffer, Buffer]) -> Steps:
         """`steps`, and then all the moves at once. `names` renames buffers from outside."""

@@ -8,6 +8,7 @@ from cinnjax.errors import Declined
 from cinnjax.importer import control, convolutions, maps, reductions, sorting, updates, views, windows
 from cinnjax.importer.builder import RULES, Builder, Tensor
 from cinnjax.importer.complexes import apart, together, without_complex
+from cinnjax.importer.deferred import build_deferred
 from cinnjax.importer.reader import read
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.graph import Graph
@@ -28,15 +29,15 @@ __all__ = [
 ]
 
 
-def import_module(module: ir.Module, chooser: Chooser) -> Graph:
-    """Raises `Declined` on an operation or type that has no rule."""
+def import_module(module: ir.Module, chooser: Chooser, is_cpu: bool = True) -> Graph:
+    """Raises `Declined` on an operation or type that has no rule. Only a CPU's graph calls C functions."""
     given = read(module)
     main = without_complex(given)
     for op in main.walk():
         if op.name not in RULES:
             target = f" to {op['call_target_name']}" if op.name == "custom_call" else ""
             raise Declined(f"{op.raw.name}{target} is not supported")
-    b, inputs, arguments = Builder(chooser), list[Buffer](), list[Tensor]()
+    b, inputs, arguments = Builder(chooser, is_cpu), list[Buffer](), list[Tensor]()
     for n, value in enumerate(given.params):
         shape = (*value.shape, 2) if value.is_complex else value.shape
         x = Tensor(Buffer(value.dtype, math.prod(shape), f"in{n}"), shape)
@@ -44,6 +45,7 @@ def import_module(module: ir.Module, chooser: Chooser) -> Graph:
         arguments += apart(b, x) if value.is_complex else [x]
     parts = iter(b.run(main, arguments))
     outputs = [together(b, next(parts), next(parts)) if x.is_complex else next(parts) for x in given.yields]
+    build_deferred(b, [x.buffer for x in outputs])
     return Graph(
         b.scope,
         tuple(inputs),
@@ -55,10 +57,10 @@ def import_module(module: ir.Module, chooser: Chooser) -> Graph:
     )
 
 
-def unsupported(module: ir.Module) -> str | None:
+def unsupported(module: ir.Module, is_cpu: bool = True) -> str | None:
     """Why `module` cannot be imported; None if it can."""
     try:
-        import_module(module, Chooser())
+        import_module(module, Chooser(), is_cpu)
     except Declined as reason:
         return str(reason)
     return None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from cinnjax.ir.expr import Expr, const
 from cinnjax.ir.graph import Compute, Node, Scope, element_at, position
 from cinnjax.ir.index import ZERO, Shape, ravel, unravel
 from cinnjax.policy.plan import Chooser
+from cinnjax.policy.sorting import Windows
 
 Indices = tuple[Expr, ...]
 
@@ -56,6 +58,22 @@ class Tensor:
         return self.flat(ZERO)
 
 
+Build = Callable[[Sequence[Windows]], Sequence[Tensor | None]]
+"""Takes the places at which each result is read, and gives those results that are read at all."""
+
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """An operation to `build` later, at a `place` among the nodes. It can skip elements along `axis`."""
+
+    operands: Sequence[Tensor]
+    results: Sequence[Tensor]
+    axis: int
+    build: Build
+    place: int
+    scopes: tuple[Scope, Scope]
+
+
 Rule = Callable[..., Tensor | Sequence[Tensor]]
 """Takes the builder, the operation and its operands."""
 
@@ -71,10 +89,15 @@ def imports(*names: str) -> Callable[[Rule], Rule]:
 
 
 class Builder:
-    """`floor` is the innermost arm of a branch: what is computed there must not move out and always run."""
+    """`floor` is the innermost arm of a branch: what is computed there must not move out and always run.
 
-    def __init__(self, chooser: Chooser) -> None:
-        self.chooser = chooser
+    `permutations` has the arrays, each with a shape and an axis, whose rows hold their own positions.
+    """
+
+    def __init__(self, chooser: Chooser, is_cpu: bool) -> None:
+        self.chooser, self.is_cpu = chooser, is_cpu
+        self.deferred: list[Deferred] = []
+        self.permutations: set[tuple[Buffer, Shape, int]] = set()
         self.scope = self.floor = Scope()
         self.nodes: list[Node] = []
         self.homes: dict[Buffer | Expr, Scope] = {}
@@ -118,6 +141,24 @@ class Builder:
         self.nodes.append(node)
         self.makers.update(dict.fromkeys(node.results, node))
         self.homes.update(dict.fromkeys(node.results, node.scope))
+
+    def defer(
+        self, operands: Sequence[Tensor], dtypes: Sequence[DType], shape: Shape, axis: int, build: Build
+    ) -> list[Tensor]:
+        results = [Tensor(Buffer(dtype, math.prod(shape)), shape) for dtype in dtypes]
+        self.homes |= dict.fromkeys([x.buffer for x in results], self.home([], [x.buffer for x in operands]))
+        self.deferred.append(
+            Deferred(operands, results, axis, build, len(self.nodes), (self.scope, self.floor))
+        )
+        return results
+
+    @contextlib.contextmanager
+    def resumed(self, deferred: Deferred) -> Iterator[None]:
+        """Builds in the operation's scope. No node is reused, since it might come later."""
+        outer, self._made = (self.scope, self.floor), {}
+        self.scope, self.floor = deferred.scopes
+        yield
+        self.scope, self.floor = outer
 
     def define(self, shape: Shape, body: Expr, pieced: bool = False) -> Tensor:
         """The array whose element at `position` is `body`."""

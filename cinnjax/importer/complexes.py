@@ -27,7 +27,7 @@ _LINEAR = frozenset(
 _COMBINING = frozenset({"reduce", "reduce_window", "scatter"})
 _BILINEAR = frozenset({"convolution", "dot_general"})
 # These take any number of arrays.
-_VARIADIC = frozenset({"case", "if", "optimization_barrier", "reduce", "reduce_window", "while"})
+_VARIADIC = frozenset({"case", "if", "optimization_barrier", "reduce", "reduce_window", "sort", "while"})
 
 
 def without_complex(region: Region) -> Region:
@@ -75,7 +75,11 @@ class _Splitter:
         if not is_real and (parts := self.replacement(op)):
             self.parts[op.results[0]] = parts
         elif is_real or op.name in _VARIADIC:
+            params = op.regions[0].params if op.name == "sort" else []
             op.operands, op.regions = self.read(op.operands), [*map(self.region, op.regions)]
+            if params:  # a comparator takes the two sides by turns
+                sides = zip(self.read(params[::2]), self.read(params[1::2]), strict=True)
+                op.regions[0].params = [value for pair in sides for value in pair]
             op.results = self.define(op.results)
             self.ops.append(op)
         else:

@@ -114,6 +114,16 @@ def _infinite_bound(op: str, dtype: DType, args: _Args, attr: Attribute) -> Expr
     return None
 
 
+@simplifies("max", "min")
+def _constant_bound(op: str, dtype: DType, args: _Args, attr: Attribute) -> Expr | None:
+    a, b = args
+    if not dtype.is_float or a.op != "const" or b.op != "const" or not all(map(_is_plain, args)):
+        return None
+    if a.value == b.value:  # the two zeros are left to the kernel
+        return a if a is b else None
+    return a if (a.value < b.value) == (op == "min") else b
+
+
 @simplifies("bitcast")
 def _bitcast(op: str, dtype: DType, args: _Args, attr: Attribute) -> Expr | None:
     (x,) = args
@@ -150,6 +160,8 @@ def _convert(op: str, dtype: DType, args: _Args, attr: Attribute) -> Expr | None
             return const(x.literal != 0 if dtype is BOOL else x.literal, dtype)
         if x.dtype.is_float and dtype.is_float and _is_plain(x) and 32 in (x.dtype.bits, dtype.bits):
             return const(x.value, dtype)
+        if x.dtype.is_float and dtype.is_integer and 0 <= float(x.value) <= min(dtype.limits[1], 1 << 30):
+            return const(int(x.value), dtype)
     elif (index := _as_index(x)) is not None:
         return convert(index, dtype)
     if dtype is INDEX:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from cinnjax.ir.buffers import Buffer, loads
@@ -17,6 +17,7 @@ from cinnjax.ir.combiners import Combiner
 from cinnjax.ir.expr import Expr, axis
 from cinnjax.ir.index import ZERO, Shape, ravel, unravel
 from cinnjax.ir.rewrite import substitute
+from cinnjax.ir.routines import Array, Intent, Routine
 
 
 @functools.cache
@@ -110,6 +111,27 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Extern:
+    """A call of `routine` for each item of a `batch`, on that item's slice of every array.
+
+    Each array that the routine reads has one of the `operands`, and each that it writes one of the `results`.
+    """
+
+    results: tuple[Buffer, ...]
+    scope: Scope
+    routine: Routine
+    batch: Shape
+    operands: tuple[Buffer, ...]
+
+    def arrays(self) -> Iterator[tuple[Array, Buffer | None, Buffer | None]]:
+        """Each of the routine's arrays, with its operand and its result."""
+        operands, results = iter(self.operands), iter(self.results)
+        for array in self.routine.arrays:
+            operand = next(operands) if Intent.IN in array.intent else None
+            yield array, operand, next(results) if Intent.OUT in array.intent else None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Carry:
     """`state` is what the body reads. It starts as `first`, if that matters, and becomes `next` each trip."""
 
@@ -142,7 +164,7 @@ class Branch:
     yields: tuple[tuple[Buffer, ...], ...]
 
 
-Node = Compute | Reduce | Prefix | Update | Loop | Branch
+Node = Compute | Reduce | Prefix | Update | Extern | Loop | Branch
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +205,8 @@ def expressions(node: Node) -> tuple[Expr, ...]:
             return (*node.inits, *node.values)
         case Update():
             return (node.offset, node.value, node.guard)
+        case Extern():
+            return ()
         case Loop():
             return (node.control,)
         case Branch():
@@ -198,6 +222,8 @@ def whole_operands(node: Node) -> list[Buffer]:
     match node:
         case Update():
             return [node.base] if node.base else []
+        case Extern():
+            return list(node.operands)
         case Loop():
             return [buffer for carry in node.carries for buffer in (carry.first, carry.next) if buffer]
         case Branch():

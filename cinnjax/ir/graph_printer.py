@@ -10,6 +10,7 @@ from cinnjax.ir.folding import TRUE
 from cinnjax.ir.graph import (
     Branch,
     Compute,
+    Extern,
     Graph,
     Loop,
     Node,
@@ -72,6 +73,10 @@ class _GraphPrinter(Printer):
                 guard = "" if node.guard is TRUE else f" if {self.text(node.guard)}"
                 value = f"{self.text(node.value)}{self.over(node.axes)}{guard}"
                 return f"update {self.listed([node.base])}: {how} {value}"
+            case Extern():
+                return (
+                    f"{node.routine.symbol}({self.listed(node.operands)}){self.over(coordinates(node.batch))}"
+                )
             case Loop():
                 carries = [f"{self.buffer(c.state)} = {self.listed([c.first, c.next])}" for c in node.carries]
                 control = self.over([node.control]) or f" while {self.text(node.control)}"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import compress
 
 from cinnjax.ir.buffers import Buffer, loads
-from cinnjax.ir.graph import Branch, Graph, Loop, Node, Update, expressions, whole_operands
+from cinnjax.ir.graph import Branch, Extern, Graph, Loop, Node, Update, expressions, whole_operands
 
 
 def uses(graph: Graph) -> Counter[Buffer]:
@@ -48,6 +48,8 @@ def _live(graph: Graph) -> set[Buffer | Node]:
             wanted += [arm[node.results.index(buffer)] for arm in node.yields]
         elif isinstance(node, Update):
             wanted.append(node.base)
+        elif isinstance(node, Extern):
+            wanted += node.operands
         if node is not None and node not in live:
             live.add(node)
             wanted += [load.buffer for load in loads(expressions(node))]

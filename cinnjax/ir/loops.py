@@ -16,6 +16,7 @@ from cinnjax.ir.combiners import Combiner
 from cinnjax.ir.expr import Expr, const, walk
 from cinnjax.ir.index import ZERO
 from cinnjax.ir.rewrite import Rewrite, rewriter
+from cinnjax.ir.routines import Intent, Routine
 
 
 class Dependence(enum.IntEnum):
@@ -74,6 +75,12 @@ class Stmt:
     def accesses(self) -> dict[Buffer, list[Expr]]:
         return _offsets((), [self.writes, self.reads])
 
+    @cached_property
+    def invokes(self) -> tuple[Invoke, ...]:
+        """The calls of C functions, in the statement or below it."""
+        below = (found for body in self.bodies for stmt in body for found in stmt.invokes)
+        return (self,) if isinstance(self, Invoke) else tuple(below)
+
 
 Body = tuple[Stmt, ...]
 
@@ -130,6 +137,37 @@ class Fold(Stmt):
 
     def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
         return Fold(tuple(map(expr, self.accumulators)), tuple(map(expr, self.values)), self.combiner)
+
+
+@dataclass(frozen=True, eq=False)
+class Invoke(Stmt):
+    """Calls a C function. It has a slice for each of the routine's arrays.
+
+    A slice is a load whose offset runs over it, with a step of 1, by an axis in `elements`, or 0 for a single
+    element. The statement binds those axes as a loop would, so dependences are found as for any other access.
+    """
+
+    routine: Routine
+    slices: tuple[Expr, ...]
+    elements: tuple[Expr, ...]
+
+    @property
+    def targets(self) -> tuple[Expr, ...]:
+        pairs = zip(self.slices, self.routine.arrays, strict=True)
+        return tuple(load for load, array in pairs if Intent.OUT in array.intent)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        pairs = zip(self.slices, self.routine.arrays, strict=True)
+        return tuple(load if Intent.IN in array.intent else load.args[0] for load, array in pairs)
+
+    @property
+    def starts(self) -> tuple[Expr, ...]:
+        """The offset of each slice."""
+        return tuple(load.args[0] - along for load, along in zip(self.slices, self.elements, strict=True))
+
+    def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
+        return replace(self, slices=tuple(map(expr, self.slices)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,6 +291,12 @@ def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
 def loops(body: Iterable[Stmt]) -> Iterator[For]:
     """Every `For` at any depth, each before those inside it."""
     return (stmt for stmt in statements(body) if isinstance(stmt, For))
+
+
+def bound_axes(body: Body) -> list[Expr]:
+    """The axes of the loops at any depth, and those that run over the slices of calls."""
+    elements = (along for stmt in body for found in stmt.invokes for along in found.elements)
+    return [*(loop.axis for loop in loops(body)), *(along for along in elements if along is not ZERO)]
 
 
 def rewritten(body: Iterable[Stmt], expr: Rewrite) -> Body:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.cpu import Prefetch
 from cinnjax.ir.dtypes import BOOL
-from cinnjax.ir.expr import Expr
+from cinnjax.ir.expr import Expr, walk
 from cinnjax.ir.gpu import Barrier, Shuffle, Stores
-from cinnjax.ir.loops import Alloc, Binding, Check, Fold, For, If, Stmt, Store, While
+from cinnjax.ir.loops import Alloc, Binding, Check, Fold, For, If, Invoke, Stmt, Store, While
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -54,6 +54,9 @@ class Printer:
 
     def lines(self, body: Iterable[Stmt], indent: str) -> Iterator[str]:
         for stmt in body:
+            if isinstance(stmt, Invoke):
+                yield f"{indent}{stmt.routine.symbol}({', '.join(self.slices(stmt))})"
+                continue
             texts: dict[Expr, str] = {}
             shared = self.shared(stmt.nodes)
             for node in stmt.nodes:
@@ -67,6 +70,13 @@ class Printer:
                 if position and inner:
                     yield f"{indent}else:"
                 yield from self.lines(inner, indent + "  ")
+
+    def slices(self, call: Invoke) -> Iterator[str]:
+        texts: dict[Expr, str] = {}
+        for node in walk(call.starts):
+            texts[node] = self.expression(node, [texts[arg] for arg in node.args])
+        for load, start, along in zip(call.slices, call.starts, call.elements, strict=True):
+            yield f"{self.buffer(load.buffer)}[{bare(texts[start])}:][:{along.extent}]"
 
     def header(self, stmt: Stmt, operands: list[str]) -> str:
         match stmt:

@@ -5,6 +5,7 @@ They lie between the graph and the loop IR. A loop or branch is one step, whose 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -24,11 +25,12 @@ from cinnjax.ir.loops import (
     Fold,
     For,
     If,
+    Invoke,
     Program,
     Stmt,
     Store,
     While,
-    loops,
+    bound_axes,
     nest,
     rewritten,
     statements,
@@ -97,7 +99,7 @@ class Stage(Step):
 
     @cached_property
     def inner_axes(self) -> list[Expr]:
-        return [loop.axis for loop in loops(self.body)]
+        return bound_axes(self.body)
 
     @cached_property
     def work(self) -> int:
@@ -218,7 +220,8 @@ def executed(body: Sequence[Stmt]) -> int:
     total = 0
     for stmt in body:
         trips = stmt.trips if isinstance(stmt, For) else 1
-        total += trips * sum(map(executed, stmt.bodies)) if stmt.bodies else 1
+        own = math.ceil(stmt.routine.instructions) if isinstance(stmt, Invoke) else 1
+        total += trips * sum(map(executed, stmt.bodies)) if stmt.bodies else own
     return total
 
 

@@ -49,8 +49,8 @@ ON_COMPLEX = frozenset(
     """abs add add_any broadcast_in_dim cholesky complex concatenate cond conj constant conv_general_dilated
     convert_element_type cos cumprod cumsum div dot_general dynamic_slice dynamic_update_slice eq exp gather
     imag integer_pow iota log log2 lu mul ne neg pad pvary real reduce_prod reduce_sum reduce_window_sum
-    reshape rev scan scatter scatter-add scatter-sub select_n sin slice split sqrt square squeeze stack sub
-    tile transpose triangular_solve tridiagonal_solve unstack while""".split()
+    reshape rev scan scatter scatter-add scatter-sub select_n sin slice sort split sqrt square squeeze stack
+    sub tile transpose triangular_solve tridiagonal_solve unstack while""".split()
 )
 """Those that are supported on complex numbers too."""
 

@@ -24,9 +24,6 @@ PREFIX_BLOCK = 256
 # A product with too few results to fill the lanes is first taken over runs of this many factors.
 PRODUCT_RUN, _ENOUGH_RESULTS = 16, 256
 
-# The few greatest of many elements are found one at a time, which is linear work.
-_MOST_PASSES = 16
-
 # A search through chains of updates stops at so many, which keeps a long program's compile linear.
 GUARDED_UPDATES, SPARSE_TERMS = 16, 64
 
@@ -61,15 +58,6 @@ def blocks_prefix(chooser: Chooser, length: int, rows: int) -> bool:
 
 def multiplies_in_runs(factors: int, results: int) -> bool:
     return factors > 4 * PRODUCT_RUN and results < _ENOUGH_RESULTS
-
-
-def prefers_passes(count: int, length: int) -> bool:
-    return count <= min(_MOST_PASSES, length // 4)
-
-
-def selects_in_passes(chooser: Chooser, count: int, length: int) -> bool:
-    preferred = prefers_passes(count, length)
-    return chooser.whether("select_in_passes", preferred, count <= _MOST_PASSES and length <= _LONG)
 
 
 def adds_in_place(chooser: Chooser, updated: int, size: int) -> bool:

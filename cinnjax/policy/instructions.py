@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from cinnjax.ir.dtypes import INDEX
 from cinnjax.ir.expr import ELEMENTARY, Expr, walk
 from cinnjax.ir.index import volume
-from cinnjax.ir.loops import Binding, Fold, For, Stmt, While, allocated, loops, statements
+from cinnjax.ir.loops import Binding, Fold, For, Stmt, While, allocated, bound_axes, statements
 
 LIKELY_TRIPS = 32
 """What a loop is taken to run for when only its data can tell."""
@@ -58,7 +58,7 @@ def size(body: Iterable[Stmt]) -> int:
 def traffic(stmt: Stmt) -> int:
     """The bytes that a statement reads and writes in buffers that outlive it, counting each element once."""
     local = allocated([stmt])
-    axes = {loop.axis for loop in loops([stmt])}
+    axes = set(bound_axes((stmt,)))
     repeats = any(isinstance(inner, While) for inner in statements([stmt]))
     total = 0
     for accesses in (stmt.reads, stmt.writes):

@@ -25,7 +25,7 @@ class Plan:
     unroll_reduction: Answers = ()
     store_pieces: Answers = ()  # of a concatenation, side by side
     block_prefix: Answers = ()
-    select_in_passes: Answers = ()  # `top_k`, one element at a time
+    sort_method: Answers = ()
     add_in_place: Answers = ()
     update_as_map: Answers = ()
     innermost_axis: Answers = ()  # of a product's result, by its position among the choices

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Code:
-    """Object code or PTX. `operands` and `results` number arrays, and one in both is updated in place."""
+    """Object code or PTX. `operands` and `results` number arrays, and one in both is updated in place.
+
+    `imports` names the C functions that it calls. Their addresses differ from process to process.
+    """
 
     symbol: str
     image: bytes
@@ -24,6 +27,7 @@ class Code:
     results: tuple[int, ...]
     blocks: int = 1
     threads: int = 1
+    imports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +49,10 @@ class Artifact:
     @staticmethod
     def from_bytes(data: bytes) -> Artifact:
         arrays, outputs, calls, estimate, refusal = json.loads(data)
-        codes = [Code(s, base64.b64decode(i), tuple(o), tuple(r), *sizes) for s, i, o, r, *sizes in calls]
+        codes = [
+            Code(symbol, base64.b64decode(image), tuple(given), tuple(made), blocks, threads, tuple(imports))
+            for symbol, image, given, made, blocks, threads, imports in calls
+        ]
         arrays, estimate = tuple(map(tuple, arrays)), estimate and Estimate(*estimate)
         return Artifact(arrays, tuple(outputs), tuple(codes), estimate, refusal)
 
@@ -62,8 +69,8 @@ def assemble(compiled: Compiled, target: Target) -> Artifact:
             image = llvm.emit_object(call.llvm + handler.state_source(target), target)
         else:
             image = ptx.emit_ptx(call.llvm, target).encode()
-        sizes = (call.launch.trips, call.launch.threads.trips) if call.launch else ()
+        sizes = (call.launch.trips, call.launch.threads.trips) if call.launch else (1, 1)
         operands, results = (tuple(numbers[b] for b in side) for side in (call.operands, call.results))
-        codes.append(Code(call.symbol, image, operands, results, *sizes))
+        codes.append(Code(call.symbol, image, operands, results, *sizes, call.imports))
     arrays = tuple((buffer.dtype.numpy.name, buffer.size) for buffer in numbers)
     return Artifact(arrays, tuple(numbers[b] for b in program.outputs), tuple(codes), compiled.estimate)

@@ -8,11 +8,13 @@ import functools
 import hashlib
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cinnjax.runtime import cache, ffi, handler, linker, machine
+from cinnjax import libraries
+from cinnjax.errors import Declined
+from cinnjax.runtime import cache, ffi, handler, linker, machine, sorting
 from cinnjax.runtime.artifact import Code
 from cinnjax.target import Cpu
 
@@ -42,10 +44,13 @@ _sweep_at = 0
 
 def custom_call(code: Code, name: str, cpu: Cpu) -> tuple[str, dict[str, Any]]:
     """The target and attributes that make XLA call the code. A fault in linking it shows here."""
-    _link(code.image)
+    if reason := _lacking(code.imports):
+        raise Declined(reason)
+    _link(code.image, code.imports)
     return ffi.TARGET, {
         "name": name,
         "code": base64.b64encode(zlib.compress(code.image, 1)).decode(),
+        "imports": " ".join(code.imports),
         "compiler": cache.compiler(),
         "processor": " ".join([cpu.triple, cpu.model, *_instruction_sets(cpu)]),
     }
@@ -65,12 +70,14 @@ def instantiate(attributes: Mapping[str, str]) -> tuple[int, int]:
             f"it was compiled for another processor ({model}), and this one ({host.model}) lacks"
             f" {', '.join(missing)}. Compile it again here"
         )
+    if reason := _lacking(imports := attributes["imports"].split()):
+        raise ValueError(f"{reason}. Compile it again here")
     try:
         image = zlib.decompress(base64.b64decode(attributes["code"]))
     except (ValueError, zlib.error):
         raise ValueError("its code is damaged. Compile it again") from None
     with _lock:
-        linked = _link(image)
+        linked = _link(image, imports)
         linked.holders += 1
         return _shared_code()["cinnjax_state_type"], linked.library[handler.STATE]
 
@@ -79,12 +86,23 @@ def _instruction_sets(cpu: Cpu) -> list[str]:
     return [feature[1:] for feature in cpu.features.split(",") if feature.startswith("+")]
 
 
-def _link(image: bytes) -> _Linked:
+def _address(symbol: str) -> int | None:
+    return _sorting_code()[symbol] if symbol in sorting.EXPORTS else libraries.address(symbol)
+
+
+def _lacking(imports: Sequence[str]) -> str | None:
+    with _lock:
+        missing = [symbol for symbol in imports if not _address(symbol)]
+    return f"it calls {', '.join(missing)}, which this NumPy or SciPy lacks" if missing else None
+
+
+def _link(image: bytes, imports: Sequence[str]) -> _Linked:
     key = hashlib.sha256(image).digest()
     with _lock:
         if key not in _linked:
             _sweep()
-            _linked[key] = _Linked(linker.link(image, [handler.STATE], _shared_code()))
+            addresses = {symbol: found for symbol in imports if (found := _address(symbol))}
+            _linked[key] = _Linked(linker.link(image, [handler.STATE], _shared_code() | addresses))
         _linked[key] = _linked.pop(key)
         return _linked[key]
 
@@ -102,18 +120,31 @@ def _sweep() -> None:
 @functools.cache
 def _shared_code() -> dict[str, int]:
     _keep_freed_results_mapped()
-    key = cache.key("handler", cpu := machine.detect())
-    if (code := cache.load(key)) is None:
-        from cinnjax.codegen import llvm
-
-        code = llvm.emit_object(handler.shared_source(cpu), cpu)
-        cache.store(key, code)
     names = *handler.EXPORTS, "cinnjax_state_type"
-    library = linker.link(code, names, {"cinnjax_in_python": ffi.in_python()})
+    library = linker.link(
+        _object("handler", handler.shared_source), names, {"cinnjax_in_python": ffi.in_python()}
+    )
     library.detach()  # for good
     handlers = {"instantiate": library["cinnjax_instantiate"], "execute": library["cinnjax_execute"]}
     ffi.hand_over(handlers, library["cinnjax_state_type"], library["cinnjax_release"])
     return {name: library[name] for name in names}
+
+
+@functools.cache
+def _sorting_code() -> dict[str, int]:
+    library = linker.link(_object("sorting", lambda _: sorting.source()), sorting.EXPORTS, _shared_code())
+    library.detach()
+    return {name: library[name] for name in sorting.EXPORTS}
+
+
+def _object(name: str, source: Callable[[Cpu], str]) -> bytes:
+    key = cache.key(name, cpu := machine.detect())
+    if (code := cache.load(key)) is None:
+        from cinnjax.codegen import llvm
+
+        code = llvm.emit_object(source(cpu), cpu)
+        cache.store(key, code)
+    return code
 
 
 def _keep_freed_results_mapped() -> None:

@@ -9,7 +9,14 @@ from cinnjax.runtime import ffi, pacing, threads
 from cinnjax.target import Cpu
 
 STATE = "cinnjax_state"
-EXPORTS = ("cinnjax_instantiate", "cinnjax_execute", "cinnjax_release", "cinnjax_paced", "cinnjax_parallel")
+EXPORTS = (
+    "cinnjax_instantiate",
+    "cinnjax_execute",
+    "cinnjax_release",
+    "cinnjax_paced",
+    "cinnjax_parallel",
+    "cinnjax_seats",
+)
 
 # Results of this size ask for huge pages, as page faults would cost more than the kernel. Smaller ones hold
 # few whole huge pages, and the allocator mostly hands them memory that is mapped already. A virtual machine

@@ -102,6 +102,19 @@ done:
   ret void
 }}
 
+; How many threads a routine may use. It gets no pool where they are busy.
+define i64 @cinnjax_seats(ptr %pool) {{
+entry:
+  %is.busy = icmp eq ptr %pool, null
+  br i1 %is.busy, label %alone, label %shared
+alone:
+  ret i64 1
+shared:
+  %seats.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %seats = load i64, ptr %seats.at
+  ret i64 %seats
+}}
+
 ; The pool for one run. It has a seat for each of XLA's threads, up to `allowed`.
 define internal %Pool @borrow(ptr %api, ptr %context, i64 %allowed) {{
 entry:

@@ -39,6 +39,8 @@ class Tiling:
 
 
 def can_vectorise(loop: For) -> bool:
+    if loop.invokes:
+        return False
     if loop.dependence is Dependence.ORDERED and loop.binding is Binding.NONE:
         shared = [buffer for buffer in escaping(loop) if not are_sliced(loop, [buffer], loop.axis)]
         is_flat = all(inner.is_parallel for inner in loops(loop.body))

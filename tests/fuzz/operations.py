@@ -361,9 +361,18 @@ def product(s, x):
 @operation(linear=True)
 def sort(s, x):
     axis = s.axis(x)
-    require(x.shape[axis] <= 40)
-    names = ["sort", *["argsort", "top_k"] * (not s.linear)]
-    if (name := s.choose(*names)) != "top_k":
-        return s.let(f"jnp.{name}({x}, {axis}, descending={s.chance(30)})", x.bound)
-    require(x.size and x.shape[-1] <= 40)
-    return s.let(f"lax.top_k({s.cast(x, 'int32')}, {s.rng.randint(1, x.shape[-1])})[{s.choose(0, 1)}]")
+    length, names = x.shape[axis], ["sort", *["argsort", "top_k", "ranks", "two keys"] * (not s.linear)]
+    if (name := s.choose(*names)) == "top_k":
+        require(x.size)
+        count = s.rng.randint(1, min(x.shape[-1], s.choose(3, 40, 9999)))
+        return s.let(f"lax.top_k({s.cast(x, 'int32')}, {count})[{s.choose(0, 1)}]")
+    text = f"jnp.{'sort' if name == 'sort' else 'argsort'}({x}, {axis}, descending={s.chance(30)})"
+    if name == "ranks":
+        text = f"jnp.argsort({text}, {axis})"
+    elif name == "two keys":
+        text = f"jnp.lexsort(({x}, {s.operand(x.shape, x.dtype)}), {axis})"
+    if length and s.chance(50):
+        count = s.rng.randint(1, min(length, 9))
+        start = s.choose(0, length - count, s.rng.randint(0, length - count))
+        text = f"lax.slice_in_dim({text}, {start}, {start + count}, axis={axis})"
+    return s.let(text, x.bound)

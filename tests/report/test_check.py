@@ -9,7 +9,7 @@ import cinnjax
 from cinnjax.trial.difference import allowed, compare
 from tests.gpu.emulated import emulated
 from tests.report.broken import miscompiled
-from tests.report.programs import X, broken_loop, line_of, two_groups
+from tests.report.programs import X, broken_loop, line_of, on_xla, two_groups
 from tests.support import INF, NAN, assert_same, f32, normal, run_python
 
 
@@ -77,7 +77,7 @@ def test_a_fault_among_keys_integers_and_doubles():
 
 
 def test_a_branch_that_is_not_taken_is_not_passed_off_as_checked():
-    result = cinnjax.check(lambda x, flag: jax.lax.cond(flag, two_groups, jnp.sort, x), X, False)
+    result = cinnjax.check(lambda x, flag: jax.lax.cond(flag, two_groups, on_xla, x), X, False)
 
     assert [group.verdict for group in result.groups] == ["not run", "not run"]
     assert "nothing was checked" in str(result)

@@ -13,7 +13,7 @@ from cinnjax import pipeline
 from cinnjax.jax_ir import catalogue
 from cinnjax.report.advice import advice
 from cinnjax.runtime import machine
-from tests.report.programs import X, broken_loop, line_of, two_groups
+from tests.report.programs import X, broken_loop, line_of, on_xla, two_groups
 from tests.support import assert_close, cpu_with
 
 
@@ -30,10 +30,11 @@ def test_groups_and_refusals():
     ]
     assert {"exp", "reduce_max"} <= set(report.groups[0].primitives)
     (refusal,) = report.refusals
-    assert (refusal.primitive, refusal.source.line) == ("sort", line_of(two_groups, "jnp.sort"))
-    assert "a large sort: an estimated" in refusal.reason
+    assert (refusal.primitive, refusal.source.line) == ("approx_top_k", line_of(two_groups, "approx"))
+    assert "a library call" in refusal.reason
     assert report.operations - 1 == report.fused_operations == sum(len(g.primitives) for g in report.groups)
-    assert (report.least_bytes, report.bytes_moved) == (2 * X.nbytes, 6 * X.nbytes)
+    # Each of three steps reads and writes an array, and XLA's writes its indices too.
+    assert (report.least_bytes, report.bytes_moved) == (2 * X.nbytes, 7 * X.nbytes)
 
 
 def test_every_stage_of_a_group():
@@ -56,7 +57,7 @@ def test_assembly_for_other_hosts(triple):
 
 
 @pytest.mark.parametrize("backend", ["auto", "native", "xla"])
-@pytest.mark.parametrize("fn", [two_groups, broken_loop, lambda x: jnp.sort(x + 1).sum()])
+@pytest.mark.parametrize("fn", [two_groups, broken_loop, lambda x: on_xla(x + 1).sum()])
 @pytest.mark.parametrize("rows", [1, 96])
 def test_the_groups_shown_as_ours_are_those_that_lowering_calls(fn, backend, rows):
     fused = cinnjax.fuse(fn, backend=backend)
@@ -81,8 +82,8 @@ def test_a_declined_group_is_refused_with_the_cost_models_reason():
 def test_a_loop_names_what_stopped_it():
     report = cinnjax.explain(broken_loop, X)
 
-    assert [r.primitive for r in report.refusals] == ["scan", "sort"]
-    assert f"sort at programs.py:{line_of(broken_loop, 'jnp.sort')}:" in report.refusals[0].reason
+    assert [r.primitive for r in report.refusals] == ["scan", "approx_top_k"]
+    assert f"approx_top_k at programs.py:{line_of(broken_loop, 'approx')}:" in report.refusals[0].reason
     assert report.bytes_moved >= 4 * 4 * X.nbytes
 
 
@@ -157,7 +158,7 @@ def test_other_platforms_get_jitted_groups():
     report = cinnjax.explain(two_groups, X, platform="tpu")
 
     assert [g.backend for g in report.groups] == ["xla", "xla"]
-    assert [r.primitive for r in report.refusals] == ["sort"]
+    assert [r.primitive for r in report.refusals] == ["approx_top_k"]
 
 
 def test_the_switch_that_disables_fusion_is_mentioned(monkeypatch):
@@ -170,7 +171,7 @@ def test_common_reasons_have_advice_of_their_own():
     def fn(x, ref):
         ref[...] = x
         x = jax.lax.optimization_barrier(jnp.fft.fft(x @ x.T)).real
-        return jax.lax.sort((x[:, :9], x[:, 9:18]), is_stable=False), jax.pure_callback(np.sin, x, x) * 2
+        return jax.pure_callback(np.sin, x, x) * 2
 
     refusals = cinnjax.explain(fn, shaped(900, 900), jax.new_ref(jnp.zeros((900, 900)))).refusals
     reasons = {refusal.reason for refusal in refusals} | set(catalogue.REFUSED.values())

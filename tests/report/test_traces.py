@@ -4,10 +4,9 @@ import logging
 import re
 
 import jax
-import jax.numpy as jnp
 
 import cinnjax
-from tests.report.programs import X, two_groups
+from tests.report.programs import X, on_xla, two_groups
 from tests.support import run_python
 
 
@@ -26,7 +25,7 @@ def test_the_profiler_and_xlas_text_name_each_group(tmp_path):
 
 def test_the_log_tells_of_compiles_hits_and_refusals(caplog):
     def logged(x):
-        return jnp.sort(jax.nn.softmax(x * 0.123)) + 1
+        return on_xla(jax.nn.softmax(x * 0.123)) + 1
 
     with caplog.at_level(logging.DEBUG, "cinnjax"):
         for _ in range(2):

@@ -12,7 +12,7 @@ import pytest
 
 import cinnjax
 from cinnjax.report import markup, words
-from tests.report.programs import X, broken_loop, line_of, two_groups
+from tests.report.programs import X, broken_loop, line_of, on_xla, two_groups
 from tests.support import assert_close, run_natively
 
 pytest.importorskip("pygraphviz")
@@ -47,7 +47,7 @@ def test_text(report):
     text, full = str(report), report.to_text(full=True)
 
     assert text.startswith("two_groups(x: f32[24,1200])") and text.isascii()
-    assert "2 groups, 2 kernels" in text and f"sort at programs.py:{line_of(two_groups, 'sort')}" in text
+    assert "2 groups, 2 kernels" in text and f"top_k at programs.py:{line_of(two_groups, 'approx')}" in text
     assert max(map(len, text.splitlines())) <= words.WIDTH
     kernel = report.kernels[1]
     for listing in report.groups[1].stablehlo, kernel.loops, kernel.llvm, kernel.assembly:
@@ -66,11 +66,13 @@ def test_html_has_every_part_and_nothing_active(report):
 
 def test_source_lines_have_their_groups_colours(report):
     rows = re.findall("<tr.*?</tr>", report.to_html())
-    tints = {text: next(row for row in rows if text in Page(row).text) for text in ("exp(", "sort(", "tanh(")}
+    tints = {
+        text: next(row for row in rows if text in Page(row).text) for text in ("exp(", "max_k(", "tanh(")
+    }
 
     assert markup.tint(markup.colour(0)) in tints["exp("]
     assert markup.tint(markup.colour(1)) in tints["tanh("]
-    assert markup.tint(markup.GREY) in tints["sort("] and "XLA" in tints["sort("]
+    assert markup.tint(markup.GREY) in tints["max_k("] and "XLA" in tints["max_k("]
 
 
 def test_the_graph_has_a_box_for_each_group_and_xla_between(report):
@@ -78,16 +80,18 @@ def test_the_graph_has_a_box_for_each_group_and_xla_between(report):
 
     graph = pygraphviz.AGraph(string=report.to_dot())
     first, second = graph.subgraphs()
-    (sort,) = (node for node in graph if "sort" in node.attr["label"])
+    (between,) = (node for node in graph if "approx_top_k" in node.attr["label"])
 
     assert "two_groups_0" in first.graph_attr["label"] and "two_groups_1" in second.graph_attr["label"]
-    assert [node in first for node in graph.predecessors(sort)] == [True]
-    assert [node in second for node in graph.successors(sort)] == [True]
-    assert "dashed" in sort.attr["style"]
+    assert [node in first for node in graph.predecessors(between)] == [True]
+    assert [node in second for node in graph.successors(between)] == [True]
+    assert "dashed" in between.attr["style"]
 
 
 def test_a_loops_body_is_drawn():
-    assert {"inside scan", "broken_loop_0", "sort"} <= set(texts(cinnjax.explain(broken_loop, X).to_svg()))
+    assert {"inside scan", "broken_loop_0", "approx_top_k"} <= set(
+        texts(cinnjax.explain(broken_loop, X).to_svg())
+    )
 
 
 def test_without_the_extra_only_the_picture_is_missing(report, monkeypatch):
@@ -147,7 +151,7 @@ def test_a_large_program_has_a_small_report():
     def deep(x):
         for _ in range(420):
             x = x - x.mean(-1, keepdims=True)
-            x = jnp.sort(jnp.tanh(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1)))
+            x = on_xla(jnp.tanh(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1)))
         return x
 
     report = cinnjax.explain(deep, X)
@@ -155,7 +159,7 @@ def test_a_large_program_has_a_small_report():
 
     assert report.operations > 5000 and len(report.groups) == 420
     assert len(html) < 1_000_000 and len(str(report).splitlines()) < 120
-    assert "408 more groups" in html and "sort (420)" in html
+    assert "408 more groups" in html and "approx_top_k (420)" in html
     assert report.to_dot().count("->") < 100 and "deep_419" in report.to_dot(full=True)
 
 
@@ -172,7 +176,7 @@ def without_a_file(source):
         lambda x: x,
         lambda x: (1.0, x[:0] * 2),
         lambda x: jnp.broadcast_to(x, (2, *x.shape)),
-        lambda x: jax.lax.cond(x[0, 0] > 0, two_groups, jnp.sort, x),
+        lambda x: jax.lax.cond(x[0, 0] > 0, two_groups, on_xla, x),
         lambda x: [x * k for k in range(30)],
         jax.nn.softmax,
         without_a_file("lambda x: jax.nn.softmax(x).sort()"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from cinnjax.errors import CompileError
@@ -34,7 +35,7 @@ def verify_graph(graph: g.Graph) -> None:
     for n, node in enumerate(graph.nodes):
         where, axes = f"node {n}, a {type(node).__name__},", _own_axes(node)
         scope = node.inner if isinstance(node, g.Loop) else node.scope
-        written = [] if isinstance(node, g.Compute | g.Loop | g.Branch) else [node.results[0][node.offset]]
+        written = [node.results[0][node.offset]] if isinstance(node, g.Reduce | g.Prefix | g.Update) else []
         for axis in {axis for x in (*g.expressions(node), *written) for axis in x.axes}.difference(axes):
             use(axis, scope)
         for element in (*loads(g.expressions(node)), *written):
@@ -47,6 +48,12 @@ def verify_graph(graph: g.Graph) -> None:
             require(
                 (source.dtype, source.size) == (target.dtype, target.size), "copies an array of another type"
             )
+        if isinstance(node, g.Extern):
+            for operand in node.operands:
+                use(operand, scope)
+            for array, given, result in node.arrays():
+                types = {(x.dtype, x.size) for x in (given, result) if x}
+                require(types == {(array.dtype, math.prod(node.batch) * array.size)}, "passes another type")
         if isinstance(node, g.Reduce):
             kept = [axis for axis in node.axes if axis not in node.reduced]
             covers = volume(kept) == node.results[0].size and all(slice_stride(node.offset, x) for x in kept)
@@ -61,7 +68,7 @@ def verify_graph(graph: g.Graph) -> None:
 def _own_axes(node: g.Node) -> Sequence[Expr]:
     if isinstance(node, g.Compute):
         return [g.position(node.results[0].size)]
-    return [] if isinstance(node, g.Loop | g.Branch) else node.axes
+    return [] if isinstance(node, g.Extern | g.Loop | g.Branch) else node.axes
 
 
 def _copies(node: g.Node) -> Iterator[tuple[Buffer, Buffer, g.Scope]]:

@@ -19,6 +19,7 @@ from cinnjax.ir.loops import (
     Fold,
     For,
     If,
+    Invoke,
     Program,
     Stmt,
     Store,
@@ -74,6 +75,8 @@ class _Walk:
             if isinstance(stmt, Alloc):
                 in_scope |= {stmt.buffer}
                 self.written.pop(stmt.buffer, None)
+            elif isinstance(stmt, Invoke):
+                self.statement(stmt, (*loops, *_over_slices(stmt, loops)), guards, in_scope)
             elif not isinstance(stmt, Barrier):
                 self.statement(stmt, loops, guards, in_scope)
             if isinstance(stmt, For):
@@ -159,6 +162,16 @@ class _Walk:
     def is_written(self, buffer: Buffer, read: _Range, reaches_both_ends: bool) -> bool:
         low, high = self.written.get(buffer, (read[1] + 1, read[0] - 1))
         return low <= read[0] and read[1] <= high if reaches_both_ends else low <= read[1] and read[0] <= high
+
+
+def _over_slices(call: Invoke, loops: tuple[For, ...]) -> list[For]:
+    """Loops that stand for what the routine does with its slices."""
+    if any(loop.binding is Binding.LANES or isinstance(loop, Launch) for loop in loops):
+        raise _fault(call, "calls a C function from the lanes of a vector, or on a GPU")
+    for start, along, array in zip(call.starts, call.elements, call.routine.arrays, strict=True):
+        if along.extent != array.size or not start.axes.isdisjoint(call.elements):
+            raise _fault(call, "passes a slice that is not the contiguous array which its routine takes")
+    return [For(along, ()) for along in call.elements if along.op == "axis"]
 
 
 def _only_moves(stmt: Stmt, element: Expr, loops: tuple[For, ...]) -> bool:

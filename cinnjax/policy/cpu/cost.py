@@ -11,7 +11,7 @@ from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import BOOL, F32, INDEX
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.index import volume
-from cinnjax.ir.loops import Binding, Body, Fold, For, Stmt, While, loops, statements
+from cinnjax.ir.loops import Binding, Body, Fold, For, Invoke, Stmt, While, loops, statements
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.policy.cpu.packing import SHUFFLED_STRIDE, worth_packing
 from cinnjax.policy.instructions import LIKELY_TRIPS, TABLE_VECTORS, step_weight, weight
@@ -142,6 +142,8 @@ class _Count:
             elif stmt.bodies:
                 trips = LIKELY_TRIPS if isinstance(stmt, While) else 1
                 each += trips * (1 + sum(sum(self.body(inner, None)) for inner in stmt.bodies))
+            elif isinstance(stmt, Invoke):
+                each += stmt.routine.instructions
             elif isinstance(stmt, Fold):
                 each += sum(self.access(total, _ONE_BY_ONE) for total in stmt.targets) + step_weight(stmt)
             else:

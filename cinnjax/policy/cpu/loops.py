@@ -103,7 +103,8 @@ class LoopPolicy:
 
     def shares(self, loop: For, threads: Threads) -> bool:
         least = _WORTH_WAKING if threads is Threads.ASLEEP else _WORTH_SHARING
-        return self.chooser.whether("threads", self.work(loop) >= least)
+        has_own_threads = any(call.routine.is_threaded for call in loop.invokes)
+        return self.chooser.whether("threads", self.work(loop) >= least and not has_own_threads)
 
     def tiling(self, loop: For, is_shared: bool) -> Tiling | None:
         if not can_vectorise(loop):
@@ -122,7 +123,7 @@ class LoopPolicy:
     def chunks(self, loop: For, tiling: Tiling | None) -> int:
         """Only a parallel loop's depend on the threads, and never in whether there are several."""
         grains, work = math.ceil(loop.trips / (tiling.lanes if tiling else 1)), self.work(loop)
-        if not tiling and grains < _FEW_CHUNKS and any(map(self._shares_well, loop.body)):
+        if not tiling and grains < _FEW_CHUNKS and self._leaves_threads(loop):
             return 1
         partials = sum(found.size * len(found.fold.accumulators) for found in shared_folds(loop))
         merging, count, threads = _MERGE * partials + 1, max(1, int(work / _LEAST_CHUNK)), self.cpu.threads
@@ -152,6 +153,11 @@ class LoopPolicy:
         """The rows by which a scatter may be shared. Items that could take threads themselves keep them."""
         key = find_key(loop) if loop.binding is Binding.NONE and not loop.is_parallel else None
         return key if key and self.work(loop) < _WORTH_SHARING * loop.trips else None
+
+    def _leaves_threads(self, loop: For) -> bool:
+        """Whether loops inside it share well, and hold all of its calls."""
+        shared = [stmt for stmt in loop.body if self._shares_well(stmt)]
+        return bool(shared) and sum(len(stmt.invokes) for stmt in shared) == len(loop.invokes)
 
     def _shares_well(self, stmt: Stmt) -> bool:
         if not isinstance(stmt, For) or not stmt.is_reorderable:

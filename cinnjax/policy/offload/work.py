@@ -73,7 +73,7 @@ class Meter:
             return self.product(eqn) if name == "dot_general" else self.convolution(eqn)
         if name in factorisations.PRIMITIVES:
             return factorisations.work(eqn)
-        return sorts.work(eqn) if name in ("sort", "top_k") else _pass(eqn)
+        return sorts.work(eqn, bool(self.cache_bytes)) if name in ("sort", "top_k") else _pass(eqn)
 
     def product(self, eqn: JaxprEqn) -> Work:
         contracted, batch = eqn.params["dimension_numbers"]
