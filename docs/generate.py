@@ -82,7 +82,8 @@ not be cut below that.
 
 ## Other primitives
 
-A primitive that this page does not name, such as another library's, is lowered to StableHLO. It is fused if
+Another library's primitive is replaced by its insides if its rule is `mlir.lower_fun`, unless `allow` or
+`deny` names it. Any other that this page does not name is lowered to StableHLO. It is fused if
 it has no side effect, and uses only these operations:
 
 {_names(importer.RULES.keys() - {EXPRESSION})}.

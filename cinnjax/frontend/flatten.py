@@ -1,7 +1,7 @@
 """Inlines calls, so that groups can cross the boundaries of the user's functions and of JAX's.
 
-It edits equations and never traces, so types, effects and contexts survive. In the result, constants are
-equations, nothing is dead, and the bodies of loops are flat too.
+It edits equations and does not trace them again, so types, effects and contexts survive. In the result,
+constants are equations, nothing is dead, and the bodies of loops are flat too.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
+from cinnjax.frontend import foreign
 from cinnjax.frontend.decompose import resize
 from cinnjax.jax_ir import compat, jaxprs, primitives
 from cinnjax.jax_ir.compat import Atom, Jaxpr
@@ -68,6 +69,8 @@ class _Flat:
                 return eqn.invars
             if (called := compat.callee(eqn, self.platform)) is not None:
                 return self.add_call(eqn, called[0], list(called[1]))
+            if (insides := foreign.insides(eqn, options, self.platform)) is not None:
+                return self.inline(insides, eqn.invars, eqn.source_info)
         if nested := jaxprs.bodies(eqn):
             flat = [_flatten(body, options, self.platform, eqn.source_info) for _, body in nested]
             eqn = jaxprs.with_bodies(eqn, flat)

@@ -42,7 +42,6 @@ def work(lowered: ir.Module) -> Work:
     return {unit: count * (OPEN_ENDED_TRIPS if found["open_ended"] else 1) for unit, count in found.items()}
 
 
-@functools.cache
 def _rules() -> dict[Primitive, compat.Rule]:
     """As lowering rules, decompositions also reach into loops and into other primitives' own rules."""
     return {

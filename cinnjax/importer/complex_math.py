@@ -108,6 +108,19 @@ def _log2(x: Expr, y: Expr) -> tuple[Expr, ...]:
     return tuple(part * math.log2(math.e) for part in _log(x, y))
 
 
+@_formula("power")
+def _power(a: Expr, b: Expr, c: Expr, d: Expr) -> Pair:
+    """In polar form. Anything to the power of 0 is 1, as is any power of 1."""
+    (size,), angle = _abs(a, b), apply("atan2", b, a)
+    scale, turn = apply("pow", size, c) * apply("exp", -d * angle), c * angle + d * apply("log", size)
+    is_one = (_equal(c, 0) & _equal(d, 0)) | (_equal(a, 1) & _equal(b, 0))
+    is_infinite = _equal(a, math.inf) & _equal(b, 0) & _equal(d, 0)
+    vanishes = (_equal(size, 0) & _equal(d, 0) & (c > 0)) | (is_infinite & (c < 0))
+    grows = is_infinite & (c > 0)
+    real = select(is_one, 1, select(vanishes, 0, select(grows, math.inf, scale * apply("cos", turn))))
+    return real, select(is_one | vanishes | grows, 0, scale * apply("sin", turn))
+
+
 @_formula("sqrt")
 def _sqrt(x: Expr, y: Expr) -> Pair:
     large, _, square = _polar(x, y)

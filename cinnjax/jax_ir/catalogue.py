@@ -40,8 +40,8 @@ _NAMES: dict[Kind, str] = {
         reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_window_max reduce_window_min
         reduce_window_sum reduce_xor resize scatter scatter-add scatter-max scatter-min scatter-mul
         scatter-sub select_and_scatter_add sort top_k""",
-    "loop": """cholesky cond eigh geqrf householder_product lu lu_pivots_to_permutation ormqr qr random_gamma
-        scan svd triangular_solve tridiagonal_solve while""",
+    "loop": """bcsr_dot_general cholesky cond eigh geqrf householder_product lu lu_pivots_to_permutation ormqr
+        qr random_gamma scan svd triangular_solve tridiagonal_solve while""",
 }
 SUPPORTED: dict[str, Kind] = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
@@ -50,7 +50,7 @@ ON_COMPLEX = frozenset(
     convert_element_type cos cumprod cumsum div dot_general dynamic_slice dynamic_update_slice eq exp gather
     imag integer_pow iota log log2 lu mul ne neg pad pvary real reduce_prod reduce_sum reduce_window_sum
     reshape rev scan scatter scatter-add scatter-sub select_n sin slice sort split sqrt square squeeze stack
-    sub tile transpose triangular_solve tridiagonal_solve unstack while""".split()
+    sub tile transpose triangular_solve tridiagonal_solve unstack while bcsr_dot_general pow""".split()
 )
 """Those that are supported on complex numbers too."""
 

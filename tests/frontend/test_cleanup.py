@@ -1,6 +1,7 @@
 """What XLA would drop or share is gone before groups are formed, and nothing else is."""
 
 import collections
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -195,7 +196,9 @@ def test_what_may_have_a_hidden_effect_runs_as_often_as_it_is_written():
     count = lambda x: jax.pure_callback(lambda x: calls.append(1) or x, x, x)
     hidden = core.Primitive("hidden")
     hidden.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(hidden, mlir.lower_fun(count, multiple_results=False))
+    mlir.register_lowering(
+        hidden, functools.partial(mlir.lower_fun(count, multiple_results=False))
+    )  # which cannot be opened
     draw = lambda: lax.rng_uniform(0.0, 1.0, X.shape)
     fn = lambda x: (hidden.bind(x) + hidden.bind(x), draw() - draw())
 

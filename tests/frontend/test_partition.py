@@ -1,5 +1,7 @@
 """What becomes a group, what stays with XLA, and why."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -245,7 +247,9 @@ def test_a_function_that_computes_nothing_has_no_groups():
 def foreign_primitive(name, lowering):
     primitive = core.Primitive(name)
     primitive.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(primitive, mlir.lower_fun(lowering, multiple_results=False))
+    mlir.register_lowering(
+        primitive, functools.partial(mlir.lower_fun(lowering, multiple_results=False))
+    )  # which cannot be opened
     return primitive
 
 

@@ -5,7 +5,7 @@ import contextlib
 import jax
 
 from tests import plans
-from tests.fuzz import aliasing, compound, factorisations  # noqa: F401  (they add operations)
+from tests.fuzz import aliasing, compound, linalg  # noqa: F401  (they add operations)
 from tests.fuzz.operations import LINEAR, OPERATIONS, operation
 from tests.fuzz.program import Program, Statement, function, listed, names_in
 from tests.fuzz.scope import SMALL, Rejected, Scope, require

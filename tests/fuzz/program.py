@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 IMPORTS = "import jax\nimport jax.numpy as jnp\nimport numpy as np\nfrom jax import lax\n"
+IMPORTS += "from jax.experimental import sparse\n"
 
 
 @dataclass(frozen=True)

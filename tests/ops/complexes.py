@@ -56,12 +56,23 @@ def _functions():
             exact = lambda *args, f=f: f(np, *(x.astype(np.clongdouble) for x in args))
             ours = lambda *args, f=f: f(jnp, *args)
             yield case(f"{z.dtype} {name}", ours, z, w, compare=within_ulps(4), reference=exact)
+        # The error of an angle grows with the power.
+        yield case(
+            f"{z.dtype} power",
+            lax.pow,
+            w[:200],
+            near_one / abs(near_one),
+            compare=within_ulps(8),
+            reference=lambda z, w: z.astype(np.clongdouble) ** w,
+        )
 
 
 def _special_values():
     z = joined(*all_pairs(np.float32([NAN, INF, -INF, 0.0, -0.0, 1, -2, 128])))
     for fn in lax.abs, lax.log, lax.sqrt, lax.square, lax.sin, lax.conj:
         yield case(f"special complex {fn.__name__}", fn, z, compare=alike_in_kind)
+    bases, powers = np.complex64([0, 1, INF, NAN, 2 + 1j, -3j]), np.complex64([0, 1.5, -2.5, NAN, 0.3 + 1j])
+    yield case("special complex pow", lax.pow, np.repeat(bases, 5), np.tile(powers, 6), compare=alike_in_kind)
     for fn in lax.mul, lax.div:
         yield case(f"special complex {fn.__name__}", fn, *all_pairs(z), compare=alike_in_kind)
     yield case("special complex comparisons", lambda z, w: (z == w, z != w, z.astype(bool)), *all_pairs(z))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cinnjax.frontend.decompose import householder, jacobi, pivoting, resize, triangular
+from cinnjax.frontend.decompose import householder, jacobi, pivoting, resize, sparse, triangular
 from cinnjax.jax_ir import catalogue, compat
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "bcsr_dot_general": sparse.bcsr_dot_general,
     "cholesky": triangular.cholesky,
     "eigh": jacobi.eigh,
     "geqrf": householder.geqrf,

@@ -23,7 +23,8 @@ _WHOLE_LOOP_GAIN = 0.1
 
 # XLA has a tuned routine for each of these, which wins from some size on. It fuses the others as we do.
 _ROUTINES = {"dot_general": "matrix product", "conv_general_dilated": "convolution", "sort": "sort"}
-_ROUTINES |= {"top_k": "sort"} | dict.fromkeys(factorisations.PRIMITIVES, "matrix")
+_ROUTINES |= {"top_k": "sort", "bcsr_dot_general": "sparse product"}
+_ROUTINES |= dict.fromkeys(factorisations.PRIMITIVES, "matrix")
 
 
 def price(work: Work, call_seconds: float = 0) -> Estimate:

@@ -71,6 +71,8 @@ class Meter:
             return {"branch": 1} if name == "cond" else {"trip": 1, "open_ended": name == "while"}
         if name in catalogue.PRODUCTS:
             return self.product(eqn) if name == "dot_general" else self.convolution(eqn)
+        if name == "bcsr_dot_general":
+            return _sparse_product(eqn)
         if name in factorisations.PRIMITIVES:
             return factorisations.work(eqn)
         return sorts.work(eqn, bool(self.cache_bytes)) if name in ("sort", "top_k") else _pass(eqn)
@@ -106,6 +108,10 @@ class Meter:
             "matrix": items,
             "matrix_word": words * sum(map(elements, (*eqn.invars, *eqn.outvars))),
         }
+        if types[-1].kind in "iu" and types[-1] != "int32":  # XLA has only a plain loop for these.
+            work["integer_multiply"] = scale * m * k * n
+        elif types[-1] == "int32" and types[0] in ("uint8", "int16"):  # It widens these first.
+            work["widened_multiply"] = scale * m * k * n
         if not self.cache_bytes or not contractions.is_tiled(m, k, n):
             is_thin = min(m, k, n) <= _LANES
             return work | {"thin_multiply" if is_thin else "untiled_multiply": scale * m * k * n}
@@ -119,6 +125,13 @@ class Meter:
 def moving(size: float) -> Work:
     """So many bytes, read or written once."""
     return {"byte": size, "far_byte": max(0, size - _CACHED_BYTES)}
+
+
+def _sparse_product(eqn: JaxprEqn) -> Work:
+    entries, (_, contracted) = elements(eqn.invars[0]), eqn.params["dimension_numbers"][0]
+    columns = math.prod(n for d, n in enumerate(shape(eqn.invars[3])) if d not in contracted)
+    words = max(1, jaxprs.dtype(eqn.outvars[0]).itemsize / 4)
+    return {"kernel": 1, "sparse_entry": entries, "sparse_word": entries * columns * words}
 
 
 def _pass(eqn: JaxprEqn) -> Work:

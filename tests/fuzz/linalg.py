@@ -1,4 +1,4 @@
-"""Factorisations and solves, each in an identity whose result is whole, and so exact once rounded."""
+"""Factorisations, each in an identity that is exact once it is rounded, and sparse products."""
 
 from tests.fuzz.operations import operation
 from tests.fuzz.scope import SMALL, require
@@ -28,3 +28,19 @@ def factorisation(s, x):
     a = f"jnp.sign({x} @ {x}.mT)[..., ::-1] + {2 * n} * jnp.eye({n}, dtype={x.dtype!r})"
     text = s.choose(*_IDENTITIES.values()).format(mode=s.choose("reduced", "complete"))
     return s.let(f"jnp.round((lambda x, a: {text})({x}, {a}))", 4 * n + SMALL)
+
+
+@operation(2, linear=True)
+def sparse_product(s, x):
+    """Rows of any length, with repeated columns, and a padding of entries that belong to none."""
+    require(x.rank in (1, 2) and x.size)
+    rows, count = s.extent(300) or 1, s.choose(1, 7, 150)
+    x = s.summable(s.cast(x, s.dtypes[0]), count * SMALL)
+    require(not s.special_floats and count * x.size * s.repeats <= 10_000_000)
+    values, shape = s.input((count,), x.dtype), (rows, x.shape[0])
+    columns, at = (f"abs({s.input((count,), 'int32', 5000, wild=False)}) % {n}" for n in (shape[1], rows + 1))
+    starts = f"({at} < jnp.arange({rows + 1})[:, None]).sum(1, 'int32')"
+    matrix = s.choose(
+        f"BCOO(({values}, jnp.stack([{at}, {columns}], 1))", f"BCSR(({values}, {columns}, {starts})"
+    )
+    return s.let(f"sparse.{matrix}, shape={shape}) @ {x}", count * SMALL * x.bound)
