@@ -1,6 +1,7 @@
 """Times random programs on our kernels and on XLA's, and fits the rates of the estimate to those times.
 
     python -m benchmarks.fit --programs 600
+    python -m benchmarks.fit --programs 200 --steps product convolution --units tiled_multiply turned_word
 
 It rewrites `cinnjax/policy/offload/rates.py`. Today's rates are the starting point, and a rate about which
 the programs say little stays near it. A rate of 0 stays 0: that side does no such work.
@@ -29,18 +30,20 @@ _ROUTINES = chains.product, chains.product, chains.convolution, chains.ordering,
 # To move a rate by some factor costs as much as to miss this many programs by it.
 _INERTIA = 6
 
-# Both sides are bound by the same memory, and run plain arithmetic in the same vectors.
-_SHARED = ["byte", "far_byte", "cheap_word"]
+# Both sides are bound by the same memory, run plain arithmetic in the same vectors, and reach the same peak.
+_SHARED = {unit: unit for unit in ("byte", "far_byte", "cheap_word")} | {"tiled_multiply": "routine_multiply"}
 
 _natively = functools.partial(cinnjax.fuse, backend="native")
 
 
-def prepare(seed, number):
+def prepare(seed, steps, number):
     """Nothing, unless the program is one group whose work is known in advance."""
     # A change of threads would hide short work behind Python's, and add a wake-up to longer work.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     rng = np.random.default_rng([seed, number])
-    if number // cases.BATCH % 3 < 2:
+    if steps:
+        case = cases.Case.of("", *chains.lone(rng, [getattr(chains, name) for name in steps]))
+    elif number // cases.BATCH % 3 < 2:
         case = cases.drawn(seed, number)
     else:
         case = cases.Case.of("", *(chains.lone(rng, _ROUTINES) if number % 5 else chains.long(rng)))
@@ -66,15 +69,15 @@ def predicted(table, counts, call):
     return call + 1e-9 * counts @ table
 
 
-def fit(samples):
+def fit(samples, free=UNITS):
     """Least squares on the logarithms, since times span six orders of magnitude. Outliers count for less."""
     counts = np.array([[sample["work"].get(unit, 0) for unit in UNITS] for sample in samples], float)
     seconds, old = np.array([sample["seconds"] for sample in samples]), np.array([*rates.RATES.values()])
-    call, shared = np.quantile(seconds, 0.03), [UNITS.index(unit) for unit in _SHARED]
+    call = np.quantile(seconds, 0.03)
 
     def table(changes):
-        new = old * np.exp(changes.reshape(old.shape))
-        new[shared, 1] = new[shared, 0]
+        new = old * np.exp(changes.reshape(old.shape) * np.isin(UNITS, free)[:, None])
+        new[[*map(UNITS.index, _SHARED.values())], 1] = new[[*map(UNITS.index, _SHARED)], 0]
         return new
 
     def misses(changes):
@@ -108,6 +111,10 @@ def main():
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--programs", type=int, default=600)
+    parser.add_argument("--steps", nargs="+", metavar="NAME", help="time only these steps of chains, alone")
+    parser.add_argument(
+        "--units", nargs="+", default=UNITS, choices=UNITS, metavar="UNIT", help="fit only these"
+    )
     parser.add_argument("--timings", type=Path, metavar="FILE.json", help="read them here, or else save them")
     options = parser.parse_args()
     if options.timings and options.timings.exists():
@@ -115,12 +122,15 @@ def main():
     else:
         numbers = range(options.programs)
         samples = [
-            *filter(None, workers.measured(functools.partial(prepare, options.seed), measure, numbers))
+            *filter(
+                None,
+                workers.measured(functools.partial(prepare, options.seed, options.steps), measure, numbers),
+            )
         ]
         if options.timings:
             options.timings.write_text(json.dumps(samples))
     print(f"{len(samples)} programs were timed")
-    write(fit(samples))
+    write(fit(samples, options.units))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def lowers_to_plain_operations(eqn: JaxprEqn) -> bool:
 
 def meter(platform: str) -> Meter:
     """Measures the equations that have no obstacle."""
-    return Meter(machine.detect().cache_bytes if platform == "cpu" else 0, lambda eqn: _lowered(eqn).work)
+    return Meter(machine.detect() if platform == "cpu" else None, lambda eqn: _lowered(eqn).work)
 
 
 def _reason(eqn: JaxprEqn, options: Options, platform: str, is_nested: bool) -> str | None:

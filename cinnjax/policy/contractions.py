@@ -70,20 +70,18 @@ def is_tiled(m: int, k: int, n: int) -> bool:
 
 
 def overheads(
-    sides: tuple[int, int, int], needs_packing: Sequence[bool], cache_bytes: int
-) -> tuple[float, ...]:
-    """For a tiled product: the elements packed, the multiply-adds in idle lanes, and the elements read again.
+    sides: tuple[int, int, int], needs_turning: Sequence[bool], cache_bytes: int
+) -> tuple[float, float]:
+    """For a tiled product: the elements that are transposed, and the multiply-adds in idle lanes."""
 
-    Each block of rows reads the smallest matrix again, as far as that does not stay in the cache.
-    """
+    def way(m: int, k: int, n: int, turns_right: bool) -> tuple[float, float]:
+        is_large = k * n * _ELEMENT_BYTES > _ARRAY_SHARE * cache_bytes
+        passes = m / block_sides(m, n, 1, cache_bytes)[0] if is_large else 1
+        return turns_right * passes * k * n, -n % _LANES * m * k
+
     m, k, n = sides
-    ways = [
-        (k * n * needs_packing[1], -n % _LANES * m * k),
-        (m * k * needs_packing[0] + m * n, -m % _LANES * k * n),
-    ]
-    packed, idle = min(ways, key=lambda way: _MOVE * way[0] + way[1])
-    cached = _ARRAY_SHARE * cache_bytes / (_ELEMENT_BYTES * min(m * k, k * n, m * n))
-    return packed, idle, max(0, 1 - cached) * m * k * n / _USUAL_ROWS
+    turned, idle = way(n, k, m, needs_turning[0])
+    return min(way(m, k, n, needs_turning[1]), (turned + m * n, idle), key=lambda x: _MOVE * x[0] + x[1])
 
 
 def is_thin(product: Contraction) -> bool:

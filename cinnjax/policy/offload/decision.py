@@ -29,7 +29,8 @@ _ROUTINES |= dict.fromkeys(factorisations.PRIMITIVES, "matrix")
 
 def price(work: Work, call_seconds: float = 0) -> Estimate:
     ours, xla = (1e-9 * sum(work.get(unit, 0) * RATES[unit][side] for unit in RATES) for side in (0, 1))
-    return Estimate(ours + call_seconds, xla, bool(work.get("open_ended")))
+    at_peak = 1e-9 * work.get("tiled_multiply", 0) * RATES["tiled_multiply"][0]
+    return Estimate(ours + call_seconds, xla, bool(work.get("open_ended")), at_peak)
 
 
 def group_work(
