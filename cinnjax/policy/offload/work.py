@@ -72,7 +72,7 @@ class Meter:
             return _sparse_product(eqn)
         if name in factorisations.PRIMITIVES:
             return factorisations.work(eqn)
-        return sorts.work(eqn, bool(self.cache_bytes)) if name in ("sort", "top_k") else _pass(eqn)
+        return sorts.work(eqn, self.cpu is not None) if name in ("sort", "top_k") else _pass(eqn)
 
 
 def moving(size: float) -> Work:
