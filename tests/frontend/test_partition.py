@@ -1,6 +1,8 @@
 """What becomes a group, what stays with XLA, and why."""
 
 import functools
+from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from jax.interpreters import mlir
 import cinnjax
 from cinnjax import importer
 from cinnjax.jax_ir import catalogue, compat
+from cinnjax.runtime import machine
+from tests.codegen.sweep import HOSTS
 from tests.frontend.helpers import partition_of, reasons
 from tests.support import assert_close, normal, run_natively, whole_numbers
 
@@ -90,9 +94,16 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_refused_with_a_reason(name):
+def test_refused_with_a_reason(name, slow_products):
     primitive, reason, *program = REFUSED[name]
     assert reason in reasons(partition_of(*program))[primitive]
+
+
+def test_a_large_product_joins_its_neighbours_unless_only_xla_has_a_matrix_unit():
+    fn, x = lambda x, w: jnp.tanh(jnp.exp(x) @ w), array(1024, 1024, dtype=jnp.bfloat16)
+    for features, is_ours in ("+avx512bf16", True), ("+avx512bf16,+amx-bf16", False):
+        with mock.patch.object(machine, "detect", return_value=replace(HOSTS["znver4"], features=features)):
+            assert ("dot_general" not in reasons(partition_of(fn, x, x))) == is_ours
 
 
 def test_the_catalogue_holds_only_real_primitives():
@@ -142,7 +153,7 @@ def test_rematerialisation_keeps_its_barrier():
     assert [group.primitives.count("exp") for group in partition.groups] == [1, 1]
 
 
-def test_masks_and_broadcasts_follow_their_consumers():
+def test_masks_and_broadcasts_follow_their_consumers(slow_products):
     def fn(x, bias):
         mask, wide = jnp.tri(1024, dtype=bool), jnp.broadcast_to(bias, x.shape)
         y = jnp.where(mask, x, wide)
@@ -171,7 +182,7 @@ def test_views_that_xla_needs_are_not_outputs():
     assert group.primitives == ("exp",)
 
 
-def test_transposes_and_casts_beside_a_product_stay_with_it():
+def test_transposes_and_casts_beside_a_product_stay_with_it(slow_products):
     fn = lambda x, w: jnp.tanh((jnp.exp(x).T @ w.astype(np.float32)).T)
     partition = partition_of(fn, MATRIX, array(1024, 1024, dtype=np.float16))
     assert [group.primitives for group in partition.groups] == [("exp",), ("tanh",)]

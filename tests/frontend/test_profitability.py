@@ -36,7 +36,7 @@ def test_costly_work_that_is_the_same_on_every_trip_is_left_for_xla_to_move(loop
     assert_close(run_natively(fn, x, c, backend="auto"), jax.jit(fn)(x, c), atol=1e-4)
 
 
-def test_one_product_on_which_xla_is_a_little_quicker_does_not_break_up_a_long_loop():
+def test_one_product_on_which_xla_is_a_little_quicker_does_not_break_up_a_long_loop(slow_products):
     def fn(x, w, steps):
         def step(x, _):
             for _ in range(steps):
