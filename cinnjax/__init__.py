@@ -14,6 +14,7 @@ __all__ = [
     "Check",
     "CompileError",
     "FallbackWarning",
+    "Profile",
     "Report",
     "Tuning",
     "benchmark",
@@ -23,6 +24,7 @@ __all__ = [
     "enabled",
     "explain",
     "fuse",
+    "profile",
     "tune",
 ]
 __version__ = "0.1.0"
@@ -38,11 +40,12 @@ if TYPE_CHECKING:
     from cinnjax.report.check import Check, check
     from cinnjax.report.explain import explain
     from cinnjax.report.model import Report
+    from cinnjax.report.profile import Profile, profile
     from cinnjax.report.tune import Tuning, tune
 else:
     # The tools load the whole compiler, so each is imported when it is first named.
     _TOOLS = {"Report": "model", "Tuning": "tune"} | {
-        name: name.lower() for name in "explain check Check benchmark Benchmark tune".split()
+        name: name.lower() for name in "explain check Check benchmark Benchmark profile Profile tune".split()
     }
 
     def __getattr__(name):

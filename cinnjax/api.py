@@ -173,9 +173,12 @@ def program(source: Origin, args: Iterable[Any], kwargs: Mapping[str, Any], plat
     """What the lowering hook is handed when the fused function is called like this. Nothing runs."""
     from cinnjax.frontend import hook
 
-    # A new function, as JAX would answer for a known one from its cache of lowerings.
-    fused = _jit(source, _Marked(source.function, source.options))
-    return hook.capture(fused.trace(*args, **kwargs), platform)
+    return hook.capture(marked(source).trace(*args, **kwargs), platform)
+
+
+def marked(source: Origin) -> Any:
+    """A fused function that will reach the hook: JAX would answer for a known one from its cache."""
+    return _jit(source, _Marked(source.function, source.options))
 
 
 def _primitive_names() -> Collection[str]:
@@ -246,14 +249,14 @@ def _shared_marked(function: Function, options: Options) -> _Marked:
     return _marked.setdefault(id(function), {}).setdefault(options, _Marked(function, options))
 
 
-def _jit(source: Origin, marked: _Marked) -> Any:
+def _jit(source: Origin, named: _Marked) -> Any:
     from cinnjax.jax_ir import compat
 
     # A call that JAX inlined while tracing would lose its name.
-    fused: Any = jax.jit(marked, **{k: v for k, v in source.jit_options.items() if k != "inline"})
+    fused: Any = jax.jit(named, **{k: v for k, v in source.jit_options.items() if k != "inline"})
     compat.keep_alive(source.function, fused)
     # Whatever wraps the fused function copies its name, and must not be fused for that.
-    fused.__name__ = marked.__name__.function
+    fused.__name__ = named.__name__.function
     functools.update_wrapper(fused, source.function, updated=())
     vars(fused).update(getattr(source.function, "__dict__", {}) | vars(fused))
     return fused

@@ -18,8 +18,8 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 class Options:
     """`allow` is None where every primitive is allowed. `deny` wins over it.
 
-    Each group gets the `plan`, unless `plans` has one for its fingerprint. A function that is `tuned` has other
-    options for the program with one signature.
+    Each group gets the `plan`, unless `plans` has one for its fingerprint. A function that is `tuned` has
+    other options for the program with one signature.
     """
 
     backend: Backend = "auto"

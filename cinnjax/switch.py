@@ -1,7 +1,7 @@
 """The options that every jit in the process is fused with, if any.
 
-They live in a context of JAX's, which is part of the key of each of its caches. So a function that was compiled
-under one setting is compiled again under another, and finds its old code when the setting returns.
+They live in a context of JAX's, which is part of the key of each of its caches. So a function that was
+compiled under one setting is compiled again under another, and finds its old code when the setting returns.
 """
 
 from __future__ import annotations

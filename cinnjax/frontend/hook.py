@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +55,8 @@ class _Captured(BaseException):
     """Carries a `Program` out of a lowering that nobody wants finished."""
 
 
-_capturing = contextvars.ContextVar("capturing", default=False)
+Interceptor = Callable[[Program], compat.Jaxpr]
+_interceptor: contextvars.ContextVar[Interceptor | None] = contextvars.ContextVar("interceptor", default=None)
 
 
 _installing = threading.Lock()
@@ -77,16 +78,28 @@ def _keeping_mark(text: str, parts: Sequence[object]) -> str:
     return text if name is None else mark(name.function, name.options, text)
 
 
+@contextlib.contextmanager
+def intercepted(interceptor: Interceptor | None) -> Iterator[None]:
+    """In this block, a fused function is lowered as the jaxpr that `interceptor` makes of it."""
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
+
+
 def capture(traced: jax.stages.Traced, platform: str) -> Program:
     """The program that the hook gets from `traced`, after JAX has dropped dead code and discharged refs."""
-    token = _capturing.set(True)
+
+    def leave(program: Program) -> compat.Jaxpr:
+        raise _Captured(program)
+
     try:
-        traced.lower(lowering_platforms=(platform,))
+        with intercepted(leave):
+            traced.lower(lowering_platforms=(platform,))
     except _Captured as captured:
         program: Program = captured.args[0]
         return program
-    finally:
-        _capturing.reset(token)
     raise RuntimeError("cinnjax cannot extend the lowering of this version of JAX")
 
 
@@ -193,8 +206,9 @@ class _Fuser:
 
         options = name.options.for_program(signature(jaxpr)) if name.options.tuned else name.options
         program = Program(name.function, jaxpr, options, self.platform, site, devices)
-        if _capturing.get():
-            raise _Captured(program)
+        if interceptor := _interceptor.get():
+            with intercepted(None):
+                return interceptor(program)
         if program not in self.done:
             # Neighbours change only which groups pay, so calls that agree on that share one function.
             partition = program.partition()

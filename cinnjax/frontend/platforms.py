@@ -39,8 +39,7 @@ class Platform:
         loaded = load.load(module, group.name, request)
         for device in gpu.devices() if isinstance(request.target, Gpu) else ():
             gpu_selftest.require(device, _natively)
-        numbered = *enumerate(group.inputs), *zip(loaded.artifact.outputs, group.outputs, strict=True)
-        return Calls(loaded, frozenset(number for number, var in numbered if var in group.by_columns))
+        return Calls.of(group, loaded)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -49,6 +48,11 @@ class Calls:
 
     loaded: load.Loaded
     by_columns: frozenset[int]  # the numbers of the arrays that are column-major
+
+    @staticmethod
+    def of(group: Group, loaded: load.Loaded) -> Calls:
+        numbered = *enumerate(group.inputs), *zip(loaded.artifact.outputs, group.outputs, strict=True)
+        return Calls(loaded, frozenset(number for number, var in numbered if var in group.by_columns))
 
     def __call__(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         artifact = self.loaded.artifact

@@ -54,6 +54,7 @@ def import_module(module: ir.Module, chooser: Chooser, is_cpu: bool = True) -> G
         tuple(x.shape for x in outputs),
         tuple((x.dtype, x.shape, x.is_complex) for x in given.params),
         tuple((x.dtype, x.shape, x.is_complex) for x in given.yields),
+        origins=b.origins,
     )
 
 

@@ -103,12 +103,15 @@ class Builder:
         self.homes: dict[Buffer | Expr, Scope] = {}
         self.makers: dict[Buffer, Node] = {}
         self.tensors: dict[Value, Tensor] = {}
+        self.origins: dict[Buffer, object] = {}
         self._made: dict[Hashable, Node] = {}
 
     def run(self, region: Region, arguments: Sequence[Tensor]) -> list[Tensor]:
         self.tensors.update(zip(region.params, arguments, strict=True))
         for op in region.ops:
-            self.tensors.update(zip(op.results, self._import(op), strict=True))
+            for value, result in zip(op.results, self._import(op), strict=True):
+                self.tensors[value] = result
+                self.origins.setdefault(result.buffer, op.location)
         return [self.tensors[value] for value in region.yields]
 
     def _import(self, op: Op) -> Sequence[Tensor]:

@@ -36,6 +36,7 @@ class Op:
     """`name` lacks the `stablehlo.` in front. Attributes are read from `raw` when a rule asks for them.
 
     One that stands for half of a complex operation makes the real `part`, 0, or the imaginary one, 1.
+    `location` is MLIR's, of the operation or of the outermost call that led to it.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Op:
     regions: list[Region]
     results: list[Value] = field(default_factory=list)
     part: int | None = None
+    location: Any = None
 
     @property
     def shape(self) -> Shape:
@@ -107,7 +109,7 @@ class _Reader:
         return Region(params, ops, self.block(block, params, values, ops))
 
     def block(
-        self, block: Any, arguments: list[Value], values: dict[Any, Value], ops: list[Op]
+        self, block: Any, arguments: list[Value], values: dict[Any, Value], ops: list[Op], call: Any = None
     ) -> list[Value]:
         values.update(zip(block.arguments, arguments, strict=True))
         *body, terminator = [view.operation for view in block.operations]
@@ -115,12 +117,14 @@ class _Reader:
             name, operands = raw.name, [values[operand] for operand in raw.operands]
             if name in _CALLEES:
                 callee = self.functions[ir.FlatSymbolRefAttr(raw.attributes[_CALLEES[name]]).value]
-                results = self.block(callee, operands, {}, ops)
+                results = self.block(callee, operands, {}, ops, call or raw.location)
             elif name == "sdy.sharding_constraint":
                 results = operands
             else:
                 regions = [self.region(region.blocks[0], values) for region in raw.regions]
-                op = Op(name.removeprefix("stablehlo."), raw, operands, regions)
+                op = Op(
+                    name.removeprefix("stablehlo."), raw, operands, regions, location=call or raw.location
+                )
                 results = op.results = [self.value(result, op) for result in raw.results]
                 ops.append(op)
             values.update(zip(raw.results, results, strict=True))

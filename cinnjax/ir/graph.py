@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.combiners import Combiner
@@ -180,6 +180,7 @@ class Graph:
     input_types: tuple[Hashable, ...]
     output_types: tuple[Hashable, ...]
     stored: frozenset[Buffer] = frozenset()  # arrays whose layout matters, and so must not be inlined
+    origins: Mapping[Buffer, object] = field(default_factory=dict)  # MLIR's locations, for profiles
 
 
 def element_at(node: Compute, offset: Expr) -> Expr:

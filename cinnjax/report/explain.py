@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 from cinnjax import api
 from cinnjax.frontend import group
 from cinnjax.frontend.group import Group, Partition, source_of
+from cinnjax.frontend.hook import Program
 from cinnjax.frontend.platforms import PLATFORMS
 from cinnjax.frontend.rewrite import Decision, decide
 from cinnjax.jax_ir import compat, jaxprs
@@ -38,14 +39,19 @@ def explain(fn: Callable[..., Any], /, *args: Any, platform: str | None = None, 
     if platform not in _PLATFORMS:
         raise ValueError(f"platform must be one of {', '.join(map(repr, _PLATFORMS))}, not {platform!r}")
     program = api.program(source, args, kwargs, platform)
-    partition = program.partition()
+    return describe(program, program.partition())[0]
+
+
+def describe(program: Program, partition: Partition) -> tuple[Report, dict[Group, Compiled]]:
+    """The report, and the code of each group that is ours."""
+    platform = program.platform
     back_end = back_ends.describer(platform)
     decisions = {g: decide(g, platform, back_end) for g in partition.groups}
     groups = {g: _group(g, decision, platform) for g, decision in decisions.items()}
 
     jaxpr, _ = compat.opened(partition.jaxpr)
-    native = (g for g, report in groups.items() if report.backend == "native")
-    return Report(
+    native = (g for g, described in groups.items() if described.backend == "native")
+    report = Report(
         name=program.name,
         platform=platform,
         hardware=back_end.hardware if back_end else "",
@@ -58,6 +64,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, platform: str | None = None, 
         notes=tuple(_notes(decisions)),
         partition=partition,
     )
+    return report, {g: decision.code for g, decision in decisions.items() if decision.code}
 
 
 def _notes(decisions: Mapping[Group, Decision[Compiled]]) -> Iterator[str]:

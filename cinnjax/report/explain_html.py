@@ -6,7 +6,7 @@ import base64
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from cinnjax.frontend.group import Source
@@ -38,6 +38,15 @@ class _Line:
     refused: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True, slots=True)
+class Marks:
+    """What stands beside a source line, and the colours behind it and on its edge."""
+
+    content: Content = None
+    fill: str | None = None
+    edge: str | None = None
+
+
 def render(report: Report, full: bool) -> Html:
     room = _Room(None, None, None, math.inf, math.inf) if full else _Room()
     return markup.fragment(
@@ -47,7 +56,7 @@ def render(report: Report, full: bool) -> Html:
         _headline(report),
         tag(
             "div.panels",
-            _picture(report, full),
+            picture(report, full),
             tag("div.beside", _source(report, room), _refusals(report, room)),
         ),
         _groups(report, room),
@@ -75,15 +84,15 @@ def _headline(report: Report) -> Html:
     )
 
 
-def _picture(report: Report, full: bool) -> Html:
+def picture(report: Report, full: bool, heat: graph.Heater | None = None) -> Html:
     if not graph.can_draw():
         return tag("p.faint.wide", "Install cinnjax's notebook extra to see a picture of the graph here.")
-    picture = graph.svg(report, full)
+    svg = graph.svg(report, full, heat)
     # Jupyter strips <svg> and <style> from a notebook that is not trusted. Only then does the image show.
     image = tag(
-        "img", src=f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}", alt="graph"
+        "img", src=f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}", alt="graph"
     )
-    drawn = tag("div.drawing", Html(picture), style="display: none")
+    drawn = tag("div.drawing", Html(svg), style="display: none")
     return tag("div.graph", tag("h4", "Graph"), drawn, image)
 
 
@@ -110,25 +119,31 @@ def _source(report: Report, room: _Room) -> Content:
 
 
 def _source_rows(report: Report, file: str, lines: dict[int, _Line]) -> Iterator[Html]:
-    for position, excerpt in enumerate(sources.excerpts(file, lines)):
+    def marks(number: int) -> Marks:
+        line = lines.get(number, _Line())
+        line.groups.sort(key=lambda n: report.groups[n].declined)
+        hues = [graph.hue(report, n) for n in line.groups] + [markup.GREY] * bool(line.refused)
+        badges: list[Content] = [_badge(report, n) for n in line.groups[:3]]
+        badges += [f"+{len(line.groups) - 3} "] * (len(line.groups) > 3)
+        if line.refused:
+            badges.append(tag("span.badge.xla", "XLA", title=", ".join(words.tally(line.refused, 8))))
+        return Marks(badges, markup.tint(hues[0]), hues[0]) if hues else Marks()
+
+    return source_rows(file, lines, marks)
+
+
+def source_rows(file: str, numbers: Collection[int], marks_of: Callable[[int], Marks]) -> Iterator[Html]:
+    for position, excerpt in enumerate(sources.excerpts(file, numbers)):
         label = "\N{MIDLINE HORIZONTAL ELLIPSIS}" if position else sources.file_name(file)
         yield tag("tr", tag("td.gap" if position else "td.file", label, colspan=3, style="text-align: left"))
         for number, code in enumerate(listing.highlighted(excerpt.text, "python"), excerpt.start):
-            line = lines.get(number, _Line())
-            line.groups.sort(key=lambda n: report.groups[n].declined)
-            hues = [graph.hue(report, n) for n in line.groups] + [markup.GREY] * bool(line.refused)
-            style = f"background-color: {markup.tint(hues[0])}" if hues else None
-            edge = f"border-left: 3px solid {hues[0]}" if hues else None
-            marks: list[Content] = [_badge(report, n) for n in line.groups[:3]]
-            marks += [f"+{len(line.groups) - 3} "] * (len(line.groups) > 3)
-            if line.refused:
-                marks.append(tag("span.badge.xla", "XLA", title=", ".join(words.tally(line.refused, 8))))
+            marks = marks_of(number)
             cells = (
-                tag("td.line", str(number), style=edge),
-                tag("td.marks", marks),
+                tag("td.line", str(number), style=marks.edge and f"border-left: 3px solid {marks.edge}"),
+                tag("td.marks", marks.content),
                 tag("td", tag("pre", code, style=_PLAIN), style=_PLAIN),
             )
-            yield tag("tr", cells, style=style)
+            yield tag("tr", cells, style=marks.fill and f"background-color: {marks.fill}")
 
 
 def _refusals(report: Report, room: _Room) -> Content:

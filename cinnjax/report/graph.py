@@ -13,8 +13,8 @@ import os
 import re
 import textwrap
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -38,14 +38,24 @@ _UNDRAWN = catalogue.RESHAPES | {"broadcast_in_dim", "constant"}
 _Origins = MutableMapping[Var, frozenset[str]]
 
 
+class Heat(NamedTuple):
+    """How a profile shows some equations."""
+
+    fill: str
+    time: str
+
+
+Heater = Callable[[Iterable[JaxprEqn]], Heat]
+
+
 def can_draw() -> bool:
     return importlib.util.find_spec("pygraphviz") is not None
 
 
-def dot(report: Report, full: bool, direction: str = "TB") -> str:
-    drawing = _Drawing(report, is_open=True, limit=math.inf if full else _MOST_OPEN)
+def dot(report: Report, full: bool, direction: str = "TB", heat: Heater | None = None) -> str:
+    drawing = _Drawing(report, heat, is_open=True, limit=math.inf if full else _MOST_OPEN)
     if drawing.skipped:
-        drawing = _Drawing(report, is_open=False, limit=_MOST_NODES)
+        drawing = _Drawing(report, heat, is_open=False, limit=_MOST_NODES)
     font = f'fontname="Arial,Helvetica,sans-serif" fontcolor="{_INK}"'
     header = [
         f'graph [rankdir={direction} bgcolor="{_PAPER}" {font} fontsize=10]',
@@ -56,12 +66,12 @@ def dot(report: Report, full: bool, direction: str = "TB") -> str:
     return "\n".join(["digraph cinnjax {", *header, *drawing.lines, *drawing.edge_lines(full), "}\n"])
 
 
-def svg(report: Report, full: bool) -> str:
+def svg(report: Report, full: bool, heat: Heater | None = None) -> str:
     if not can_draw():
         raise ImportError("a picture needs pygraphviz, which comes with cinnjax's notebook extra")
     _load_fonts()
     for direction in "LR", "TB":
-        text = _laid_out(dot(report, full, direction))
+        text = _laid_out(dot(report, full, direction, heat))
         if int(re.findall(r'<svg width="(\d+)pt"', text)[0]) <= _WIDEST:
             break
     # Browsers would show a node's title, which is our serial number, as a tooltip.
@@ -94,8 +104,8 @@ def hue(report: Report, number: int) -> str:
 class _Drawing:
     """`skipped` counts the operations that found no room."""
 
-    def __init__(self, report: Report, is_open: bool, limit: float) -> None:
-        self.report, self.is_open, self.limit = report, is_open, limit
+    def __init__(self, report: Report, heat: Heater | None, is_open: bool, limit: float) -> None:
+        self.report, self.heat, self.is_open, self.limit = report, heat, is_open, limit
         self.numbers = {group.group: number for number, group in enumerate(report.groups)}
         self.lines: list[str] = []
         self.edges: dict[tuple[str, str], dict[Var, None]] = defaultdict(dict)
@@ -181,9 +191,9 @@ class _Drawing:
         fate = words.count(len(report.kernels), "kernel") if report.backend == "native" else "XLA"
         title = f'<font color="{colour}">{_bold(group.name)}</font>'
         dashes = ",dashed" * (report.backend == "xla")
-        style = f'style="rounded,filled{dashes}" color="{colour}" fillcolor="{colour}14" penwidth=1.3'
+        style = f'style="rounded,filled{dashes}" color="{colour}" penwidth=1.3'
         if self.is_open and any(eqn.primitive.name not in _UNDRAWN for eqn in group.equations):
-            self.open_box([title], f"{style} margin=7")
+            self.open_box([title], f'{style} fillcolor="{colour}{"00" if self.heat else "14"}" margin=7')
             # A rematerialised copy belongs to this group alone.
             own = ChainMap({}, origins)
             for run in _runs(group.equations, by_line=True):
@@ -193,7 +203,8 @@ class _Drawing:
         elif self.has_room(group.equations):
             named = [eqn for eqn in group.equations if eqn.primitive.name not in _UNDRAWN] or group.equations
             counts = f"{words.count(len(report.primitives), 'operation')}, {fate}"
-            node = self.node([title, *_names(named), _small(counts)], style)
+            fill, time = self.filled(group.equations, f"{colour}14")
+            node = self.node([title, *_names(named), _small(counts), *time], f"{style} {fill}")
             self.boxes[node] = group
             self.connect(group.inputs, origins, node)
             origins.update(dict.fromkeys(group.outputs, frozenset([node])))
@@ -208,7 +219,8 @@ class _Drawing:
             where = ["XLA"] * (box is None) + [sources.spans(lines.values())] * bool(lines)
             rows = [*_names(drawn), *[_small(", ".join(where))] * bool(where)]
             dashes = ' style="rounded,filled,dashed"' * (box is None)
-            node = self.node(rows, f'color="{colour}" fillcolor="{colour}22"{dashes}')
+            fill, time = self.filled(run, f"{colour}22")
+            node = self.node([*rows, *time], f'color="{colour}" {fill}{dashes}')
             self.boxes[node] = box
         own = set(drawn)
         for eqn in run:
@@ -219,6 +231,11 @@ class _Drawing:
                 origin = frozenset().union(*(origins.get(var, ()) for var in jaxprs.variables(eqn.invars)))
             origins.update(dict.fromkeys(eqn.outvars, origin))
         return node
+
+    def filled(self, eqns: Iterable[JaxprEqn], usual: str) -> tuple[str, list[str]]:
+        """A node's fill, and a row for its time if it has one."""
+        fill, time = self.heat(eqns) if self.heat else (usual, "")
+        return f'fillcolor="{fill}"', [_bold(time)] * bool(time)
 
     def edge_lines(self, full: bool) -> Iterator[str]:
         """An edge between two boxes is a trip through memory, so it shows what is stored."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import html
 import importlib.resources
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TypeAlias
 
 from cinnjax.report.words import printable
@@ -74,6 +75,13 @@ def page(title: str, body: Html) -> Html:
     )
     style = "max-width: 1040px; margin: 20px auto; padding: 0 20px"
     return Html("<!doctype html>" + tag("html", head, tag("body", body, style=style), lang="en"))
+
+
+def save(path: Path, views: Mapping[str, Callable[[bool], str]], full: bool) -> None:
+    """Writes the one of the `views` that the suffix names."""
+    if (view := views.get(path.suffix.lower())) is None:
+        raise ValueError(f"the name of the file must end in {', '.join(views)}, and {str(path)!r} does not")
+    path.write_text(view(full), encoding="utf-8")
 
 
 @functools.cache

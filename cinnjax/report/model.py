@@ -168,11 +168,7 @@ class Report:
     def save(self, path: str | os.PathLike[str], full: bool = False) -> None:
         """Writes the view that the suffix names: `.html`, `.svg`, `.dot` or `.txt`."""
         views = {".html": self.to_html, ".svg": self.to_svg, ".dot": self.to_dot, ".txt": self.to_text}
-        if (view := views.get(Path(path).suffix.lower())) is None:
-            raise ValueError(
-                f"the name of the file must end in {', '.join(views)}, and {str(path)!r} does not"
-            )
-        Path(path).write_text(view(full), encoding="utf-8")
+        markup.save(Path(path), views, full)
 
     def __repr__(self) -> str:
         return self.to_text()

@@ -1,6 +1,7 @@
 """`tune`: searches for the fastest options and plans on the user's own arguments.
 
-First it tries other ways to share the work with XLA. Then it changes the winner's plans, one question at a time.
+First it tries other ways to share the work with XLA. Then it changes the winner's plans, one question at a
+time.
 """
 
 from __future__ import annotations
@@ -73,8 +74,8 @@ class Tuning:
 def tune(fn: Callable[..., Any], /, *args: Any, seconds: float = 10.0, **kwargs: Any) -> Any:
     """Times `jax.jit`, `fuse` and other plans on `fn(*args, **kwargs)`, and returns the fastest.
 
-    A version wins only if its results are right. Donated arguments and refs are copied. The winner is stored, so
-    the same call is quick in a later process. Ctrl-C ends the search, and keeps the best so far.
+    A version wins only if its results are right. Donated arguments and refs are copied. The winner is stored,
+    so the same call is quick in a later process. Ctrl-C ends the search, and keeps the best so far.
 
     Args:
         fn: A fused function, whose options then apply, or a plain one.

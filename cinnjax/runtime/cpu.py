@@ -87,6 +87,8 @@ def _instruction_sets(cpu: Cpu) -> list[str]:
 
 
 def _address(symbol: str) -> int | None:
+    if symbol in handler.EXPORTS:
+        return _shared_code()[symbol]
     return _sorting_code()[symbol] if symbol in sorting.EXPORTS else libraries.address(symbol)
 
 

@@ -16,6 +16,7 @@ EXPORTS = (
     "cinnjax_paced",
     "cinnjax_parallel",
     "cinnjax_seats",
+    "cinnjax_clock",
 )
 
 # Results of this size ask for huge pages, as page faults would cost more than the kernel. Smaller ones hold

@@ -74,11 +74,18 @@ def load(module: ir.Module, name: str, request: Request) -> Loaded:
             del _artifacts[next(iter(_artifacts))]
         if artifact.refusal:
             raise Declined(artifact.refusal)
-        # As much of the group's name as a symbol can hold, for profiles and XLA's dumps.
-        label = "cinnjax_" + ("_".join(re.findall("[A-Za-z0-9]+", name))[:_NAME_LENGTH] or "group")
-        if isinstance(request.target, Cpu):
-            return Loaded(artifact, tuple(cpu.custom_call(c, label, request.target) for c in artifact.calls))
-        return Loaded(artifact, tuple(gpu.custom_call(code, label) for code in artifact.calls))
+        return linked(artifact, name, request.target)
+
+
+def linked(artifact: Artifact, name: str, target: Target) -> Loaded:
+    if isinstance(target, Cpu):
+        return Loaded(artifact, tuple(cpu.custom_call(code, label(name), target) for code in artifact.calls))
+    return Loaded(artifact, tuple(gpu.custom_call(code, label(name)) for code in artifact.calls))
+
+
+def label(name: str) -> str:
+    """As much of a group's name as a symbol can hold, with its number, for profiles and XLA's dumps."""
+    return "cinnjax_" + ("_".join(re.findall("[A-Za-z0-9]+", name))[-_NAME_LENGTH:] or "group")
 
 
 def compile(module: ir.Module, request: Request) -> Compiled:

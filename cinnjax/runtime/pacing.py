@@ -55,4 +55,13 @@ alone:
   store atomic i64 {_PERIOD}, ptr %calls.at monotonic, align 8
   ret void
 }}
+
+; For `profile`: subtracts the time from a total before a kernel, and adds it afterwards.
+define void @cinnjax_clock(i64 %total, i64 %sign) {{
+  %total.at = inttoptr i64 %total to ptr
+  %now = call i64 @now()
+  %signed = mul i64 %now, %sign
+  atomicrmw add ptr %total.at, i64 %signed monotonic
+  ret void
+}}
 """

@@ -25,10 +25,17 @@ class Runner:
 
     def call(self) -> float:
         """The seconds that one more call takes."""
-        args, kwargs = self.arguments
-        if any(self.consumed):
-            leaves = [x.copy() if gone else x for x, gone in zip(self.leaves, self.consumed, strict=True)]
-            args, kwargs = jax.tree.unflatten(self.tree, jax.block_until_ready(leaves))
+        return self.timed(self.prepared())
+
+    def prepared(self) -> Any:
+        """The arguments for one call."""
+        if not any(self.consumed):
+            return self.arguments
+        leaves = [x.copy() if gone else x for x, gone in zip(self.leaves, self.consumed, strict=True)]
+        return jax.tree.unflatten(self.tree, jax.block_until_ready(leaves))
+
+    def timed(self, arguments: Any) -> float:
+        args, kwargs = arguments
         start = time.perf_counter()
         jax.block_until_ready(self.function(*args, **kwargs))
         return time.perf_counter() - start

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from jax._src import source_info_util, traceback_util
@@ -19,6 +21,17 @@ def source_line(eqn: core.JaxprEqn) -> tuple[str, int, str] | None:
     """The file, line and function that made `eqn`: in the user's own code, or failing that in a library's."""
     frame = _frame(eqn.source_info.traceback)
     return None if frame is None else (frame.file_name, frame.start_line, frame.function_name)
+
+
+def library_line(eqn: core.JaxprEqn) -> tuple[str, int, str] | None:
+    """The same, if an installed library other than JAX made `eqn` itself."""
+    frame = next(_frames(eqn.source_info.traceback), None)
+    return (frame.file_name, frame.start_line, frame.function_name) if _closeness(frame) == 1 else None
+
+
+def add_scope(eqn: core.JaxprEqn, name: str) -> None:
+    """As `jax.named_scope` would have."""
+    eqn.source_info = eqn.source_info.replace(name_stack=eqn.source_info.name_stack.extend(name))
 
 
 def hide_frames(*files: str) -> None:
@@ -39,14 +52,18 @@ def is_defined_by_jax(jaxpr: Jaxpr) -> bool:
 
 def nested_source(call: Any, inner: Any) -> Any:
     """The source information of an equation once its call is inlined. JAX's tracebacks end at the call."""
-    own = _closeness(_frame(inner.traceback)) >= _closeness(_frame(call.traceback))
-    return source_info_util.SourceInfo((inner if own else call).traceback, call.name_stack + inner.name_stack)
+    parts = [traceback for traceback in (inner.traceback, call.traceback) if traceback is not None]
+    whole = functools.reduce(operator.add, parts) if parts else None
+    return source_info_util.SourceInfo(whole, call.name_stack + inner.name_stack)
+
+
+def _frames(traceback: Any) -> Iterator[Any]:
+    return (f for f in source_info_util.user_frames(traceback) if not f.file_name.startswith(_OURS))
 
 
 @functools.lru_cache(maxsize=256)
 def _frame(traceback: Any) -> Any:
-    frames = (f for f in source_info_util.user_frames(traceback) if not f.file_name.startswith(_OURS))
-    return max(frames, key=_closeness, default=None)
+    return max(_frames(traceback), key=_closeness, default=None)
 
 
 def _closeness(frame: Any) -> int:
