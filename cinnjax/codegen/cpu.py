@@ -14,7 +14,7 @@ from cinnjax.codegen import accesses, folds, transposes
 from cinnjax.codegen.builder import Module, Value
 from cinnjax.codegen.emitter import Emitter
 from cinnjax.codegen.lanes import Lanes
-from cinnjax.codegen.scratch import Arena, last_uses
+from cinnjax.codegen.scratch import Arena, last_uses, lodgings
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dtypes import I64
 from cinnjax.ir.expr import Expr, Function
@@ -43,6 +43,7 @@ def emit(program: Program, cpu: Cpu) -> Emitted:
     routines = [call.routine for stmt in program.body for call in stmt.invokes]
     imports = tuple(dict.fromkeys(symbol for routine in routines for symbol in routine.symbols))
     main = _Function(module, cpu, is_task=False, fields=len(arguments))
+    main.lodged = lodgings(program, _STACK_BUFFER + 1)
     main.given = {buffer: n for n, buffer in enumerate(arguments)}
     main.run(program.body)
     main.code.define("void @run(ptr %buffers, ptr %pool)")
@@ -65,6 +66,7 @@ class _Function(Emitter):
         self.given: dict[Buffer, int] = {}
         self.tasks: dict[Stmt, str] = {}
         self.lanes: Lanes | None = None
+        self.lodged: dict[Buffer, tuple[Buffer, int]] = {}
         self.arena, self.stack_bytes = Arena(), 0
 
     def run(self, body: Iterable[Stmt]) -> None:
@@ -147,7 +149,12 @@ class _Function(Emitter):
         if self.lanes and buffer in self.lanes.varying:
             self.lanes.born[buffer] = self.lanes.actives[-1]
             size *= self.lanes.pitch
-        if size <= _REGISTER_BYTES or size <= min(_STACK_BUFFER, _STACK_TOTAL - self.stack_bytes):
+        if buffer in self.lodged and not self.lanes:
+            host, start = self.lodged[buffer]
+            self.pointers[buffer] = self.code.pure(
+                f"getelementptr i8, ptr {self.pointer(host)}, i64 {start}", 0
+            )
+        elif size <= _REGISTER_BYTES or size <= min(_STACK_BUFFER, _STACK_TOTAL - self.stack_bytes):
             self.stack_bytes += size * (size > _REGISTER_BYTES)
             self.pointers[buffer] = self.code.slot(f"[{size} x i8]", min(64, 1 << (size - 1).bit_length()))
         else:

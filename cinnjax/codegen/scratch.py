@@ -1,11 +1,12 @@
-"""Lays out buffers in a group's scratch memory, and reuses the room of those that are done with."""
+"""Lays out buffers in scratch memory and in outputs not yet written, and reuses the room of those done with."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from cinnjax.ir.buffers import Buffer
-from cinnjax.ir.loops import Alloc, Body
+from cinnjax.ir.loops import Alloc, Body, Program
 
 # Whole cache lines, so that threads never share one.
 _ALIGNMENT = 128
@@ -24,12 +25,7 @@ class Arena:
     def take(self, owner: object, size: int) -> int:
         """The lowest offset with enough room."""
         self.release(owner)
-        start, size = 0, -(-size // _ALIGNMENT) * _ALIGNMENT
-        size += _SKEW * (size % _PAGE == 0 < size)
-        for begin, end in sorted(self.spans.values()):
-            if begin - start >= size:
-                break
-            start = end
+        start = _lowest_gap(self.spans.values(), size := _padded(size))
         self.spans[owner] = start, start + size
         self.size = max(self.size, start + size)
         return start
@@ -50,3 +46,41 @@ def last_uses(body: Body) -> dict[int, list[Buffer]]:
     for buffer, n in last.items():
         found[n].append(buffer)
     return found
+
+
+def lodgings(program: Program, least_bytes: int) -> dict[Buffer, tuple[Buffer, int]]:
+    """For large temporaries, an output that is first written after their last use, and an offset in it."""
+    body, born, firsts = program.body, {}, dict[Buffer, int]()
+    for n, stmt in reversed(list(enumerate(body))):
+        if isinstance(stmt, Alloc):
+            born[stmt.buffer] = n
+        firsts.update(dict.fromkeys(stmt.accesses, n))
+    hosts = [x for x in program.outputs if x.bytes >= least_bytes and x not in program.inputs]
+    hosts.sort(key=lambda output: output.bytes)
+    lives = {x: range(born[x], n + 1) for n, done in last_uses(body).items() for x in done}
+    tenants: dict[Buffer, list[Buffer]] = defaultdict(list)
+    found: dict[Buffer, tuple[Buffer, int]] = {}
+    for buffer in sorted((x for x in lives if x.bytes >= least_bytes), key=lambda x: -x.bytes):
+        life = lives[buffer]
+        for host in (x for x in hosts if x.bytes >= buffer.bytes and firsts[x] >= life.stop):
+            beside = [x for x in tenants[host] if lives[x].start < life.stop and life.start < lives[x].stop]
+            start = _lowest_gap([(found[x][1], found[x][1] + _padded(x.bytes)) for x in beside], buffer.bytes)
+            if start + buffer.bytes <= host.bytes:
+                found[buffer] = host, start
+                tenants[host].append(buffer)
+                break
+    return found
+
+
+def _padded(size: int) -> int:
+    size = -(-size // _ALIGNMENT) * _ALIGNMENT
+    return size + _SKEW * (size % _PAGE == 0 < size)
+
+
+def _lowest_gap(taken: Iterable[tuple[int, int]], size: int) -> int:
+    start = 0
+    for begin, end in sorted(taken):
+        if begin - start >= size:
+            break
+        start = max(start, end)
+    return start

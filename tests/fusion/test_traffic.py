@@ -144,3 +144,15 @@ def test_a_thin_product_goes_over_its_large_operand_once():
     assert [loop.trips for loop in group.passes["nest"].body if group.program.inputs[0] in loop.reads] == [
         512
     ]
+
+
+def test_temporaries_lodge_in_an_output_until_it_is_written():
+    def fn(x):
+        a = x.cumsum(0)
+        b = (a + a[::-1]).cumsum(0)
+        total = (a * b[::-1]).sum() % 5
+        return jnp.concatenate([x, x, x]) + total
+
+    x = whole_numbers(60, 100, dtype=np.int32)
+    assert scratch_bytes(compiled(fn, x)) < x.nbytes
+    assert_equal(run_natively(fn, x, whole=True), fn(x))
