@@ -37,8 +37,9 @@ def parse(arguments):
     options = parser.parse_args(arguments)
     if not 0 < options.size < math.inf:
         parser.error(f"--size must be a positive number, not {options.size}")
-    if unmatched := [word for word in options.words if not programs.names([word])]:
-        parser.error(f"no program's name contains {unmatched[0]!r}; they are {', '.join(programs.names())}")
+    if unmatched := [word for word in options.words if not programs.names([word], programs.FAMILIES)]:
+        known = ", ".join(programs.names(families=programs.FAMILIES))
+        parser.error(f"no program's name contains {unmatched[0]!r}; they are {known}")
     # Found out now, and not after the whole run.
     for path in filter(None, (options.markdown, options.chart)):
         if not path.parent.is_dir():
@@ -58,11 +59,12 @@ def main(arguments=None):
 
     caption = views.setting(options.size, with_torch)
     print(caption)
-    if missing := programs.missing_libraries():
-        print(f"libraries/ is left out: it needs {', '.join(missing)}")
+    for family in programs.LIBRARIES:
+        if missing := programs.missing_libraries(family):
+            print(f"{family}/ is left out: it needs {', '.join(missing)}")
     print(views.line(views.HEADINGS))
     results = []
-    for name in programs.names(options.words):
+    for name in programs.names(options.words, programs.FAMILIES):
         results.append(measure.run(name, options.size, options.seed, peers))
         print(views.line(views.cells(results[-1])), flush=True)
     print("", *views.summary(results), sep="\n")

@@ -12,7 +12,7 @@ from cinnjax import api
 from tests.support import run_natively
 
 
-@pytest.mark.parametrize("name", programs.names())
+@pytest.mark.parametrize("name", programs.names(families=[*programs.QUICK, "routines"]))
 def test_program_agrees_with_jit(name):
     with programs.built(name, size=0.05) as (fn, args):
         assert measure.agree(run_natively(fn, *args), jax.jit(fn)(*args))
@@ -50,7 +50,8 @@ def test_the_command_shows_a_wrong_result_and_fails(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("arguments, cause", [(["sofmax"], "'sofmax'"), (["--size", "0"], "--size must")])
-def test_bad_arguments_are_named(arguments, cause, capsys):
+def test_bad_arguments_are_named(arguments, cause, capsys, monkeypatch):
+    monkeypatch.setattr(programs, "FAMILIES", programs.QUICK)
     with pytest.raises(SystemExit):
         main(arguments)
 
