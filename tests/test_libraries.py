@@ -1,6 +1,8 @@
-"""Programs of other libraries, written as their own guides write them, with `fuse` in place of their jit."""
+"""Programs of other libraries, as their own guides write them: with `fuse` for `jit`, or under `enable`."""
 
 import functools
+import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +17,17 @@ from tests.support import assert_close, normal
 IMAGES, LABELS = normal(16, 12, 12, 3), np.arange(16) % 10
 X = normal(64, 8)
 Y = X @ normal(8, seed=1) + 0.1 * normal(64, seed=2)
-PROGRAMS = {}
+PROGRAMS, UNCHANGED = {}, {}
 
 
 def program(function):
     PROGRAMS[function.__name__] = function
+    return function
+
+
+def unchanged(function):
+    """A program whose library calls jit itself."""
+    UNCHANGED[function.__name__] = function
     return function
 
 
@@ -59,53 +67,59 @@ def flax_linen(jit):
     return state.params, stats, value
 
 
-@program
-def flax_nnx(jit):
-    """In place of `nnx.jit`, which updates its arguments, the step returns their new state."""
+@unchanged
+def flax_nnx():
     nnx, optax = library("flax.nnx"), library("optax")
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(8, 32, rngs=rngs), nnx.gelu, nnx.BatchNorm(32, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
     model = nnx.Sequential(*layers, nnx.Linear(32, 1, rngs=rngs))
     optimiser = nnx.Optimizer(model, optax.adamw(1e-2), wrt=nnx.Param)
-    graph, state = nnx.split((model, optimiser))
 
-    @jit
-    def step(state, x, y):
-        model, optimiser = nnx.merge(graph, state)
+    @nnx.jit
+    def step(model, optimiser, x, y):
         loss, gradients = nnx.value_and_grad(lambda model: ((model(x)[:, 0] - y) ** 2).mean())(model)
         optimiser.update(model, gradients)
-        return nnx.state((model, optimiser)), loss
+        return loss
 
-    for _ in range(3):
-        state, loss = step(state, X, Y)
-    nnx.update((model, optimiser), state)
+    losses = [step(model, optimiser, X, Y) for _ in range(3)]
+    assert losses[-1] < losses[0]
     model.eval()
-    return loss, jit(lambda model, x: model(x))(model, X)
+    return losses, nnx.jit(lambda model, x: model(x))(model, X)
 
 
-@program
-def equinox(jit):
-    """In place of `eqx.filter_jit`, what is not an array is a static argument."""
+@unchanged
+def equinox():
     eqx, optax = library("equinox"), library("optax")
     keys = jax.random.split(jax.random.key(0))
     model = eqx.nn.GRUCell(8, 16, key=keys[0]), eqx.nn.MLP(16, "scalar", 16, 2, key=keys[1])
-    arrays, static = eqx.partition(model, eqx.is_array)
     optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(1e-2, 9)))
 
     def predict(model, sequence):
         return model[1](lax.scan(lambda h, x: (model[0](x, h), None), jnp.zeros(16), sequence)[0])
 
-    @functools.partial(jit, static_argnames="static")
-    def step(arrays, static, state, x, y):
+    @eqx.filter_jit
+    def step(model, state, x, y):
         loss = lambda model: ((jax.vmap(predict, (None, 0))(model, x) - y) ** 2).mean()
-        value, gradients = eqx.filter_value_and_grad(loss)(eqx.combine(arrays, static))
+        value, gradients = eqx.filter_value_and_grad(loss)(model)
         updates, state = optimiser.update(gradients, state)
-        return eqx.apply_updates(arrays, updates), state, value
+        return eqx.apply_updates(model, updates), state, value
 
-    state = optimiser.init(arrays)
+    state = optimiser.init(eqx.filter(model, eqx.is_array))
     for _ in range(3):
-        arrays, state, value = step(arrays, static, state, X.reshape(8, 8, 8), Y[:8])
-    return arrays, value
+        model, state, value = step(model, state, X.reshape(8, 8, 8), Y[:8])
+    return eqx.filter(model, eqx.is_array), value
+
+
+@unchanged
+def keras_fit():
+    with mock.patch.dict(os.environ, KERAS_BACKEND="jax"):
+        keras = library("keras")
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    model = keras.Sequential([layers.Dense(256, "gelu"), layers.LayerNormalization(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    history = model.fit(X, Y, batch_size=64, epochs=2, verbose=0)
+    return history.history["loss"], model.predict(X, batch_size=64, verbose=0)
 
 
 @program
@@ -138,6 +152,16 @@ def _solve(diffrax, y0, rate, **options):
 @program
 def diffrax_ensemble(jit):
     return jit(jax.vmap(functools.partial(_solve, library("diffrax")), (0, None)))(X[:, :2], 2.0)
+
+
+@unchanged
+def diffrax_error():
+    diffrax = library("diffrax")
+    term = diffrax.ODETerm(lambda t, y, _: -jnp.sin(y))
+    solve = lambda end: diffrax.diffeqsolve(term, diffrax.Euler(), 0, jnp.array(end), 0.01, X, max_steps=200)
+    with pytest.raises(Exception, match="The maximum number of solver steps was reached"):
+        solve(3.0)
+    return solve(1.0).ys
 
 
 @program
@@ -178,27 +202,35 @@ def numpyro_svi(jit):
     return svi.get_params(state), loss
 
 
-@program
-def numpyro_mcmc(jit):
-    """`MCMC` jits its own loop, so the whole run goes inside one function."""
+@unchanged
+def numpyro_mcmc():
     numpyro, infer = library("numpyro"), library("numpyro.infer")
+    kernel = infer.NUTS(_regression(numpyro), step_size=0.01, adapt_step_size=False, max_tree_depth=4)
+    mcmc = infer.MCMC(kernel, num_warmup=2, num_samples=4, progress_bar=True)
+    mcmc.run(jax.random.key(0), X, Y)
+    mcmc.print_summary()
+    return mcmc.get_samples()
 
-    @jit
-    def sample(key, x, y):
-        kernel = infer.NUTS(_regression(numpyro), step_size=0.01, adapt_step_size=False, max_tree_depth=4)
-        mcmc = infer.MCMC(kernel, num_warmup=2, num_samples=4, progress_bar=False)
-        mcmc.run(key, x, y)
-        return mcmc.get_samples()
 
-    return sample(jax.random.key(0), X, Y)
+@pytest.fixture
+def decisions(monkeypatch):
+    made, decide = [], rewrite.decide
+    monkeypatch.setattr(rewrite, "decide", lambda *args: made.append(decide(*args)) or made[-1])
+    return made
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_program(name, monkeypatch):
-    decisions, decide = [], rewrite.decide
-    monkeypatch.setattr(rewrite, "decide", lambda *args: decisions.append(decide(*args)) or decisions[-1])
-
+def test_program(name, decisions):
     got = PROGRAMS[name](functools.partial(cinnjax.fuse, backend="native"))
 
     assert decisions and all(decision.code for decision in decisions), "a group was not compiled"
     assert_close(got, PROGRAMS[name](jax.jit), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_unchanged_program(name, decisions):
+    with cinnjax.enabled():
+        got = UNCHANGED[name]()
+
+    assert any(decision.code for decision in decisions), "no group was compiled"
+    assert_close(got, UNCHANGED[name](), rtol=1e-3, atol=1e-4)
