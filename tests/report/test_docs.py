@@ -1,5 +1,6 @@
 """The manual matches the product: its examples run, its names exist, and its links lead somewhere."""
 
+import contextlib
 import logging
 import re
 import runpy
@@ -7,8 +8,9 @@ from unittest import mock
 
 import pytest
 
-from cinnjax.report import benchmark, check, model
-from cinnjax.trial import difference
+import cinnjax
+from cinnjax.report import benchmark, check, model, profile, tune
+from cinnjax.trial import contest, difference
 from docs import generate
 from tests.support import ROOT
 
@@ -23,7 +25,7 @@ def test_the_example_prints_its_groups_and_a_speed_up(capsys):
     runpy.run_path(str(ROOT / "docs/example.py"))
 
     printed = capsys.readouterr().out
-    assert re.search(r"loss_0: reduction.*cinnjax runs it.*\d\.\d+x", printed, re.DOTALL)
+    assert re.search(r"step_0: reduction.*cinnjax runs it.*step_0\.kernel.*\d\.\d+x", printed, re.DOTALL)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/reports.md"])
@@ -33,7 +35,8 @@ def test_examples_run(page, caplog):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
     assert blocks
-    with mock.patch.object(logging, "basicConfig"):
+    with mock.patch.object(logging, "basicConfig"), contextlib.ExitStack() as stack:
+        stack.callback(cinnjax.disable)
         exec("\n".join(blocks), {})
 
 
@@ -42,6 +45,7 @@ def test_examples_run(page, caplog):
     [
         *(model.Report, model.GroupReport, model.Kernel, model.Refusal),
         *(check.Check, check.GroupCheck, benchmark.Benchmark, benchmark.Timing),
+        *(profile.Profile, profile.Part, profile.Line, tune.Tuning, contest.Attempt),
     ],
 )
 def test_documented_attributes_exist(documented):
