@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from cinnjax import api, switch
 from cinnjax.frontend import hook, rewrite, support
-from cinnjax.frontend.group import Group, Source, source_of
+from cinnjax.frontend.group import Group, Source
 from cinnjax.jax_ir import compat, jaxprs
 from cinnjax.policy.offload.decision import price
 from cinnjax.report import calls, markup, meters, provenance, roofline
@@ -55,7 +55,8 @@ class Part:
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        return tuple(sorted({source for eqn in self.shares if (source := source_of(eqn))}))
+        """The costliest come first."""
+        return tuple(line.source for line in _lines(self.shares, compat.source_line))
 
     @property
     def peak_share(self) -> float | None:
@@ -88,12 +89,12 @@ class Profile:
     @property
     def lines(self) -> tuple[Line, ...]:
         """The user's own, slowest first. Work inside a library counts for the line that calls it."""
-        return self._lines(compat.source_line)
+        return _lines(self.seconds_by_equation(), compat.source_line)
 
     @property
     def library_lines(self) -> tuple[Line, ...]:
         """The same time again, for the work that an installed library's own lines made."""
-        return self._lines(compat.library_line)
+        return _lines(self.seconds_by_equation(), compat.library_line)
 
     def seconds_by_equation(self) -> dict[JaxprEqn, float]:
         found: dict[JaxprEqn, float] = defaultdict(float)
@@ -101,14 +102,6 @@ class Profile:
             for eqn, share in part.shares.items():
                 found[eqn] += share * part.seconds
         return found
-
-    def _lines(self, line_of: Callable[[JaxprEqn], tuple[str, int, str] | None]) -> tuple[Line, ...]:
-        found: dict[tuple[str, int], Line] = {}
-        for eqn, seconds in self.seconds_by_equation().items():
-            if line := line_of(eqn):
-                known = found.get(line[:2], Line(Source(*line), 0))
-                found[line[:2]] = Line(known.source, known.seconds + seconds)
-        return tuple(sorted(found.values(), key=lambda line: -line.seconds))
 
     def to_text(self, full: bool = False) -> str:
         """With `full`, no list is cut short."""
@@ -251,6 +244,17 @@ class _Probe:
         work = (runs * sum(map(roofline.flops, plain)), runs * roofline.bytes_moved(plain))
         costs = {eqn: roofline.flops(eqn) + sum(map(jaxprs.elements, eqn.outvars)) for eqn in plain or eqns}
         return Part(name, "xla", seconds, runs, *(work if is_known else (None, None)), peak, _shares(costs))
+
+
+def _lines(
+    times: Mapping[JaxprEqn, float], line_of: Callable[[JaxprEqn], tuple[str, int, str] | None]
+) -> tuple[Line, ...]:
+    found: dict[tuple[str, int], Line] = {}
+    for eqn, seconds in times.items():
+        if line := line_of(eqn):
+            known = found.get(line[:2], Line(Source(*line), 0))
+            found[line[:2]] = Line(known.source, known.seconds + seconds)
+    return tuple(sorted(found.values(), key=lambda line: -line.seconds))
 
 
 def _is_open_ended(eqns: Sequence[JaxprEqn]) -> bool:

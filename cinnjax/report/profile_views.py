@@ -25,7 +25,7 @@ _ESTIMATE = "Each part is measured. Its time is shared among its lines by their 
 
 def text(profile: Profile, full: bool) -> str:
     limit, total = None if full else _ROWS, _total(profile)
-    rows = [_cells(part, total, 2) for part in profile.parts[:limit]]
+    rows = [_cells(part, total, 20) for part in profile.parts[:limit]]
     blocks = [f"{profile.name}: {_headline(profile)}", words.table(_HEADINGS, rows, _NUMBERS)]
     blocks += _rest(profile, limit)
     for title, lines in ("your line", profile.lines), ("library's line", profile.library_lines):
@@ -47,7 +47,7 @@ def html(profile: Profile, full: bool) -> Html:
 
     rows = []
     for part in profile.parts[:limit]:
-        name, time, share, runs, *rest = _cells(part, total, 4)
+        name, time, share, runs, *rest = _cells(part, total, 40)
         bar = f"background: linear-gradient(to left, {_HOT}55 {part.seconds / total:.0%}, transparent 0)"
         numbers = tag("td.number", time), tag("td.number", share, style=bar), tag("td.number", runs)
         rows.append(tag("tr", tag("td", tag("strong", name)), numbers, [tag("td", cell) for cell in rest]))
@@ -81,11 +81,19 @@ def _headline(profile: Profile) -> str:
     return f"{duration(profile.seconds)} a call{split}"
 
 
-def _cells(part: Part, total: float, names: int) -> tuple[str, ...]:
+def _cells(part: Part, total: float, width: int) -> tuple[str, ...]:
+    """Each list shows its costliest items, in about `width` characters."""
     name = part.name if part.runner == "cinnjax" else f"XLA {part.name}"
-    operations = ", ".join(words.some(dict.fromkeys(part.primitives), names + 1))
-    runs = f"{part.runs:,.0f}"
-    return name, *_time(part.seconds, total), runs, _reach(part), operations, sources.spans(part.sources)
+    name = name if len(name) <= width else f"{name[: width - 12]}..{name[-10:]}"
+    lists = (_first(items, width) for items in (part.primitives, map(sources.where, part.sources)))
+    return name, *_time(part.seconds, total), f"{part.runs:,.0f}", _reach(part), *lists
+
+
+def _first(items: Iterable[str], width: int) -> str:
+    distinct = list(dict.fromkeys(items))
+    ends = itertools.accumulate(len(item) + 2 for item in distinct)
+    shown = max(1, sum(end <= width - 2 for end in ends))
+    return ", ".join(distinct[:shown]) + f" +{len(distinct) - shown}" * (len(distinct) > shown)
 
 
 def _reach(part: Part) -> str:
