@@ -49,7 +49,7 @@ class _Option:
 
     `strides` has the stride of the slices that iterations have to themselves, for each buffer where they do.
     `penalty` grows as stages give up their own best order. A loop that `has_long_sum` must stay a reduction,
-    as only those are summed in blocks.
+    as only those are summed in blocks. `sum_bytes` is the size of what its iterations fold into together.
     """
 
     extent: int
@@ -58,6 +58,7 @@ class _Option:
     strides: dict[Buffer, int | None]
     penalty: float
     has_long_sum: bool
+    sum_bytes: int
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +71,7 @@ class _Cluster:
     options: list[_Option]
     written: set[Buffer]
     largest: int
+    work: int
 
     def can_join(self, other: _Cluster) -> bool:
         """Whether nothing else has to run between the two."""
@@ -82,6 +84,7 @@ class _Cluster:
         self.after = (self.after | other.after) & ~self.members
         self.options, self.largest = options, max(self.largest, other.largest)
         self.written |= other.written
+        self.work += other.work
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,8 +180,10 @@ def _single(n: int, item: _Placed, cache_bytes: int, chooser: Chooser) -> _Clust
         for rank, own in enumerate(outer_axes(chooser, stage, remaining, legal, cache_bytes)):
             strides = {buffer: stage.slice_stride(buffer, own) for buffer in stage.accesses}
             is_sum = stage.axes[own] is Dependence.REDUCTION and stage.is_long_sum
-            options.append(_Option(own.extent, stage.axes[own], {n: own}, strides, rank * stage.work, is_sum))
-    return _Cluster(1 << n, 0, 0, options, set(stage.writes), largest)
+            sums = sum(x.bytes for x in stage.writes) if stage.axes[own] is Dependence.REDUCTION else 0
+            penalty = rank * stage.work
+            options.append(_Option(own.extent, stage.axes[own], {n: own}, strides, penalty, is_sum, sums))
+    return _Cluster(1 << n, 0, 0, options, set(stage.writes), largest, stage.work)
 
 
 def _links(placed: Sequence[_Placed], earlier: list[dict[int, Buffer]]) -> Iterator[_Link]:
@@ -201,7 +206,12 @@ def _joint_options(
     options, keeps_best = [], False
     larger = max(one, other, key=lambda cluster: cluster.largest)
     for a, b in itertools.product(one.options, other.options):
-        if _pays(a, b, link.buffer, items) and (joint := _joined(a, b, one.written, other.written)):
+        is_light = policy.may_bring_sums(items, (a if one.work < other.work else b).sum_bytes, link.bytes)
+        if (
+            is_light
+            and _pays(a, b, link.buffer, items)
+            and (joint := _joined(a, b, one.written, other.written))
+        ):
             options.append(joint)
             keeps_best |= larger.options[0] is a or larger.options[0] is b
     if not options or not policy.fuses(chooser, keeps_best, link.bytes, larger.largest):
@@ -227,4 +237,5 @@ def _joined(a: _Option, b: _Option, *written: set[Buffer]) -> _Option | None:
     if any(not buffers.isdisjoint(unlike) for buffers in written):
         return None
     strides = a.strides | b.strides | dict.fromkeys(unlike)
-    return _Option(a.extent, dependence, a.axes | b.axes, strides, a.penalty + b.penalty, has_long_sum)
+    penalty, sum_bytes = a.penalty + b.penalty, a.sum_bytes + b.sum_bytes
+    return _Option(a.extent, dependence, a.axes | b.axes, strides, penalty, has_long_sum, sum_bytes)

@@ -127,7 +127,9 @@ def blocks(
     m, k, n = map(volume, (product.rows, product.contracted, product.columns))
     leading, most = _leading(product, written, cache_bytes), range(2, cache_bytes)
     has_few_sums = leading[0] in product.contracted and _OPERANDS_PER_SUM * m * n < k * (m + n)
-    if has_few_sums or k * n * product.right.dtype.bytes <= _ARRAY_SHARE * cache_bytes:
+    # To follow an operand through memory pays if it is all that takes time, or if the other streams too.
+    follows = m <= _USUAL_ROWS or largest_load(product.left).buffer.bytes > _ARRAY_SHARE * cache_bytes
+    if (has_few_sums and follows) or k * n * product.right.dtype.bytes <= _ARRAY_SHARE * cache_bytes:
         size = chooser.choose("block_rows", _wanted_rows(product, leading, cache_bytes), most)
         return _shares(leading, size, _COLUMN_GRAIN if leading[0] in product.columns else 1, _FEWEST_ROWS)
     rows, columns = block_sides(m, n, volume(product.batch), cache_bytes)

@@ -37,6 +37,10 @@ ALIGNMENT_ROUNDS = 8
 # share of the work must be in inner loops that threads can take.
 _ENOUGH_TRIPS, _MANY_STEPS, _WIDE_SHARE = 8, 1 << 24, 0.9
 
+# Each chunk of a shared loop has its own copy of the sums in it. So many chunks are counted on, and sums of up
+# to so many bytes cost nothing.
+_LIKELY_CHUNKS, _FREE_SUMS = 8, 16 << 10
+
 # A loop that touches no more than this, such as one that clears a few sums, is no kernel of its own.
 TRIVIAL_BYTES = 256
 
@@ -72,12 +76,17 @@ def may_serialise(items: int) -> bool:
     return items >= _ENOUGH_ITEMS
 
 
+def may_bring_sums(items: int, sum_bytes: int, shared_bytes: float) -> bool:
+    """Whether a reduction may join a loop with more work, whose threads would then each copy its sums."""
+    return may_serialise(items) or sum_bytes <= max(_FREE_SUMS, shared_bytes / _LIKELY_CHUNKS) * items
+
+
 def fuses(chooser: Chooser, keeps_best_order: bool, shared_bytes: float, largest_bytes: int) -> bool:
     return chooser.whether("fuse", keeps_best_order or shared_bytes * _SIGNIFICANT >= largest_bytes)
 
 
 def distributes(chooser: Chooser, loop: For) -> bool:
     """A large kernel comes apart if its outermost loop is too short to keep many cores busy."""
-    wide = [inner for inner in loop.body if isinstance(inner, For) and inner.is_parallel]
+    wide = [inner for inner in loop.body if isinstance(inner, For) and inner.is_reorderable]
     is_narrow = loop.trips < _ENOUGH_TRIPS and executed([loop]) >= _MANY_STEPS
     return chooser.whether("distribute", is_narrow and executed(wide) >= _WIDE_SHARE * executed(loop.body))

@@ -6,21 +6,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cinnjax.ir.dependence import are_separable
-from cinnjax.ir.loops import Alloc, Body, For, Stmt
+from cinnjax.ir.loops import Alloc, Body, Dependence, For, Stmt
 from cinnjax.transforms import require
+from cinnjax.transforms.privatise import shared_folds
 from cinnjax.transforms.split import at
 
 
 def can_distribute(loop: For) -> bool:
     """A temporary with room for only one iteration keeps its users together."""
     has_parts = len(loop.body) > 1 and not any(isinstance(stmt, Alloc) for stmt in loop.body)
-    return loop.is_parallel and has_parts and are_separable(loop, loop.body)
+    return loop.is_reorderable and has_parts and are_separable(loop, loop.body)
 
 
 def distribute(loop: For) -> Body:
     """for i in 4: (A; B)    ->    for i in 4: A;  for i in 4: B"""
     require(can_distribute(loop), "distribute this loop")
-    return tuple(replace(loop, body=(stmt,)) for stmt in loop.body)
+    parts = [replace(loop, body=(stmt,)) for stmt in loop.body]
+    return tuple(
+        part if shared_folds(part) else replace(part, dependence=Dependence.PARALLEL) for part in parts
+    )
 
 
 def fuse(body: Sequence[Stmt]) -> For | None:

@@ -22,6 +22,7 @@ from tests.transforms.programs import (
     any_loops,
     array,
     counting,
+    fold,
     refused,
     seeded,
 )
@@ -58,11 +59,21 @@ def test_loops_fuse_only_if_they_meet_in_the_same_iteration(extent, shift, reade
 
 
 @seeded
-@given(any_loops(REDUCTION, ORDERED, SERIAL))
-def test_a_loop_that_is_not_parallel_stays_whole_and_alone(loop):
+@given(any_loops(ORDERED, SERIAL))
+def test_a_loop_that_has_an_order_stays_whole_and_alone(loop):
     assert not can_distribute(loop) and fuse([counting(loop.trips), loop]) is None
     with refused():
         distribute(loop)
+
+
+def test_only_the_parts_of_a_reduction_that_fold_stay_reductions():
+    i, y, total = axis(5), array(5), array(1)
+    loop = For(i, (Store(y[i], X[i] + 3), fold(total[0], y[i])), REDUCTION)
+
+    apart = distribute(loop)
+
+    assert [part.dependence for part in apart] == [PARALLEL, REDUCTION] and fuse(apart) is None
+    assert_equivalent([loop], apart)
 
 
 def test_parts_that_share_one_element_stay_together():
