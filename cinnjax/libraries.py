@@ -39,6 +39,17 @@ def has(*symbols: str) -> bool:
     return all(address(symbol) for symbol in symbols)
 
 
+@functools.cache
+def openblas_threads() -> tuple[int, ...]:
+    """The functions that get and set how many threads SciPy's BLAS uses, if that is OpenBLAS."""
+    library = ctypes.CDLL(importlib.import_module("scipy.linalg.cython_blas").__file__)
+    for prefix in ("scipy_openblas", "openblas"):
+        found = [getattr(library, f"{prefix}_{verb}_num_threads", None) for verb in ("get", "set")]
+        if all(found):
+            return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found if function)
+    return ()
+
+
 def _numpy_sort(dtype: str) -> int | None:
     capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
     table = _pointers(_capsule_pointer(capsule, None))

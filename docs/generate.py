@@ -59,9 +59,11 @@ random keys. Shapes must be static. Any rank works, 0 included.
 
 `constant` is a value that the function closes over, and `resize` is `jax.image.resize` along one axis.
 These are compiled from plain JAX code in place of XLA's routine: {_names(DECOMPOSITIONS)}.
+Where it is quicker, a CPU kernel calls SciPy's LAPACK for {_names(catalogue.CALLED_IN_KERNELS)}.
 XLA keeps a `qr` with pivoting, an `eigh` or `svd` with a chosen algorithm, and `perturb_singular`.
 
 On complex numbers, only these are supported: {_names(catalogue.ON_COMPLEX)}.
+On a CPU, so are {_names(catalogue.COMPLEX_IN_LAPACK)}.
 
 ## Size limits
 
@@ -73,7 +75,7 @@ On complex numbers, only these are supported: {_names(catalogue.ON_COMPLEX)}.
 | `scan`, `while`, `cond` | its whole body is. Otherwise the body has groups of its own |
 
 `backend="auto"` also leaves to XLA what [the estimate](architecture.md#ours-or-xlas) says is quicker there:
-large products and convolutions, large factorisations, and groups with too little work.
+large products and convolutions, a lone large factorisation, and groups with too little work.
 
 A group with more than {limits.PIECE_EQUATIONS:,} operations or {limits.PIECE_RESULTS} results is cut \
 into pieces, where the least has to be stored.

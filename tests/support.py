@@ -17,8 +17,10 @@ import numpy as np
 
 import cinnjax
 from cinnjax import api, pipeline
+from cinnjax.jax_ir import catalogue
 from cinnjax.options import checked
 from cinnjax.policy import partition as limits
+from cinnjax.policy.offload import factorisations
 from cinnjax.runtime import load, machine
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +59,15 @@ def host_with(vector_bits=None, threads=None, l2_bytes=None):
 def pieces_of(equations):
     """In this block, groups are cut into pieces of at most so many equations."""
     return mock.patch.object(limits, "PIECE_EQUATIONS", equations)
+
+
+def factorising(in_lapack):
+    """In this block, kernels call LAPACK wherever they can, or only where they must. None is the policy."""
+    if in_lapack is None:
+        return contextlib.nullcontext()
+    must = lambda use: use.dtype.kind == "c" and use.name in catalogue.COMPLEX_IN_LAPACK
+    choice = lambda use: factorisations.can_call_library(use) and (in_lapack or must(use))
+    return mock.patch.object(factorisations, "calls_library", choice)
 
 
 # Running our kernels

@@ -45,9 +45,12 @@ def emit(program: Program, cpu: Cpu) -> Emitted:
     main = _Function(module, cpu, is_task=False, fields=len(arguments))
     main.lodged = lodgings(program, _STACK_BUFFER + 1)
     main.given = {buffer: n for n, buffer in enumerate(arguments)}
+    main.brackets = list(dict.fromkeys(routine.bracket for routine in routines if routine.bracket))
+    main.confine(True)
     main.run(program.body)
+    main.confine(False)
     main.code.define("void @run(ptr %buffers, ptr %pool)")
-    for symbol in imports:  # those whose address alone is taken
+    for symbol in imports:  # those that take no arguments, or whose address alone is taken
         module.declare(symbol, [])
     return Emitted(module.text(), main.arena.size, main.tasks, imports)
 
@@ -65,6 +68,7 @@ class _Function(Emitter):
         self.cpu, self.is_task, self.fields = cpu, is_task, fields
         self.given: dict[Buffer, int] = {}
         self.tasks: dict[Stmt, str] = {}
+        self.brackets: list[tuple[str, str]] = []
         self.lanes: Lanes | None = None
         self.lodged: dict[Buffer, tuple[Buffer, int]] = {}
         self.arena, self.stack_bytes = Arena(), 0
@@ -139,8 +143,16 @@ class _Function(Emitter):
 
         arguments = [*map(passed, call.routine.arguments)]
         self.code.module.declare(call.routine.symbol, [text.split()[0] for text in arguments])
+        if call.routine.is_threaded:
+            self.confine(False)
         self.code.do(f"call void @{call.routine.symbol}({', '.join(arguments)})")
+        if call.routine.is_threaded:
+            self.confine(True)
         self.forget(*call.writes)
+
+    def confine(self, is_confined: bool) -> None:
+        """Opens or closes the routines' brackets, which only `@run` has."""
+        self.code.do(*[f"call void @{opens if is_confined else closes}()" for opens, closes in self.brackets])
 
     # Where buffers live
 

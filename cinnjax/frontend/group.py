@@ -71,6 +71,7 @@ class Group:
     piece: tuple[int, int]
     neighbours: Neighbours
     by_columns: frozenset[Var]
+    platform: str
 
     @functools.cached_property
     def jaxpr(self) -> compat.Jaxpr:
@@ -118,7 +119,7 @@ class Group:
 
     def module(self) -> ir.Module:
         """A new copy of the module that the back half gets."""
-        return stablehlo.module(layouts.as_stored(self.jaxpr, self.by_columns))
+        return stablehlo.module(layouts.as_stored(self.jaxpr, self.by_columns), self.platform == "cpu")
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,7 +55,9 @@ def _partition(
             flags = tuple(v in dying[step] and layouts.may_overwrite(v, by_columns) for v in step.inputs)
             # The estimate is for one shard, and the neighbours' sizes are not.
             neighbours = survey.of_group(*parts) if devices == 1 else Neighbours()
-            steps.append(Group(next(names), *parts, flags, options, step.piece, neighbours, by_columns))
+            steps.append(
+                Group(next(names), *parts, flags, options, step.piece, neighbours, by_columns, platform)
+            )
             continue
         steps.append(step)
         if (nested := jaxprs.bodies(step)) and not compat.is_placed(step):

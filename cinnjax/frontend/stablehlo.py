@@ -12,15 +12,18 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from cinnjax.frontend import decompose, sharding
+from cinnjax.frontend.decompose import signs
 from cinnjax.frontend.decompose.matrices import tracing
 from cinnjax.jax_ir import compat
 from cinnjax.policy.estimate import Work
+from cinnjax.policy.offload import factorisations
+from cinnjax.policy.offload.factorisations import Use
 from cinnjax.policy.offload.work import OPEN_ENDED_TRIPS
 
 
-def module(jaxpr: compat.Jaxpr) -> ir.Module:
-    """`jaxpr` on one device, with library calls decomposed. Keys are arrays of words."""
-    lowered = compat.lower_to_module(sharding.local(jaxpr), _rules())
+def module(jaxpr: compat.Jaxpr, is_cpu: bool) -> ir.Module:
+    """`jaxpr` on one device, with library calls decomposed but for those a kernel makes. Keys are words."""
+    lowered = compat.lower_to_module(sharding.local(jaxpr), _rules(is_cpu))
     _drop_sharding_hints(lowered)
     return lowered
 
@@ -34,7 +37,11 @@ def work(lowered: ir.Module) -> Work:
         if op.name in ("stablehlo.dot_general", "stablehlo.convolution"):
             found["untiled_multiply"] += math.sqrt(math.prod(sizes))
         elif op.name == "stablehlo.sort":
-            found["ranked"] += sizes[0] * max(arrays[0].shape)
+            steps = sizes[0] * math.log2(
+                1 + arrays[0].shape[ir.IntegerAttr(op.attributes["dimension"]).value]
+            )
+            found["sorted_word"] += 2 * len(op.operands) * steps
+            found["merged"] += steps
         elif op.name.startswith(("stablehlo.reduce", "chlo.")):
             found["reduced_word"] += max(sizes)
         elif op.operands and op.results:
@@ -42,21 +49,31 @@ def work(lowered: ir.Module) -> Work:
     return {unit: count * (OPEN_ENDED_TRIPS if found["open_ended"] else 1) for unit, count in found.items()}
 
 
-def _rules() -> dict[Primitive, compat.Rule]:
+def _rules(is_cpu: bool) -> dict[Primitive, compat.Rule]:
     """As lowering rules, decompositions also reach into loops and into other primitives' own rules."""
     return {
-        primitive: functools.partial(_decomposed, name, mlir.lower_fun(function, primitive.multiple_results))
-        for name, function in decompose.DECOMPOSITIONS.items()
+        primitive: functools.partial(_lower, primitive, is_cpu)
+        for name in decompose.DECOMPOSITIONS
         if (primitive := compat.primitive_named(name)) is not None
     }
 
 
-def _decomposed(name: str, rule: compat.Rule, ctx: Any, *operands: Any, **params: Any) -> Any:
+def _lower(primitive: Primitive, is_cpu: bool, ctx: Any, *operands: Any, **params: Any) -> Any:
+    name = primitive.name
     # Another primitive's rule may bring a use that nothing has judged yet.
-    if reason := decompose.obstacle(name, ctx.avals_in, params):
+    if reason := decompose.obstacle(name, ctx.avals_in, params, is_cpu):
         raise TypeError(reason)
     with tracing(ctx.avals_in):
-        return rule(ctx, *operands, **params)
+        if not is_cpu or not factorisations.calls_library(Use(name, ctx.avals_in, ctx.avals_out, params)):
+            rule = mlir.lower_fun(decompose.DECOMPOSITIONS[name], primitive.multiple_results)
+            return rule(ctx, *operands, **params)
+        results = compat.cpu_rule(primitive)(ctx, *operands, **params)
+        convention = signs.convention(name, params)
+        return (
+            mlir.lower_fun(convention)(ctx.replace(avals_in=ctx.avals_out), *results)
+            if convention
+            else results
+        )
 
 
 def _drop_sharding_hints(lowered: ir.Module) -> None:

@@ -39,12 +39,12 @@ def obstacle(
 def lowers_to_plain_operations(eqn: JaxprEqn) -> bool:
     """For a primitive that the catalogue lacks: whether its rule emits only StableHLO that we import."""
     is_typed = not any(_type_reason(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
-    return is_typed and _lowered(eqn).reason is None
+    return is_typed and _lowered(eqn, "cpu").reason is None
 
 
 def meter(platform: str) -> Meter:
     """Measures the equations that have no obstacle."""
-    return Meter(machine.detect() if platform == "cpu" else None, lambda eqn: _lowered(eqn).work)
+    return Meter(machine.detect() if platform == "cpu" else None, lambda eqn: _lowered(eqn, platform).work)
 
 
 def _reason(eqn: JaxprEqn, options: Options, platform: str, is_nested: bool) -> str | None:
@@ -68,11 +68,11 @@ def _reason(eqn: JaxprEqn, options: Options, platform: str, is_nested: bool) -> 
         return "it asks for a given tolerance"
     # `x.at[i].apply(f)` holds a function of the user's.
     if not catalogue.knows(eqn) or (name == "scatter" and eqn.params["update_jaxpr"] is not None):
-        return _lowered(eqn).reason
+        return _lowered(eqn, platform).reason
+    if name in catalogue.ROUTINES:
+        return decompose.obstacle(name, [atom.aval for atom in eqn.invars], eqn.params, platform == "cpu")
     if name not in catalogue.ON_COMPLEX and any(map(jaxprs.is_complex, (*eqn.invars, *eqn.outvars))):
         return "it is not supported on complex numbers"
-    if name in catalogue.ROUTINES:
-        return decompose.obstacle(name, [atom.aval for atom in eqn.invars], eqn.params)
     if isinstance(eqn.params.get("precision"), jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return "a matrix product with a chosen algorithm"
     if name in ("sort", "top_k") and sorts.ours(eqn, platform == "cpu") is None:
@@ -97,25 +97,25 @@ class _Lowered(NamedTuple):
     work: Work
 
 
-def _lowered(eqn: JaxprEqn) -> _Lowered:
+def _lowered(eqn: JaxprEqn, platform: str) -> _Lowered:
     operands, results = (tuple(v.aval for v in atoms) for atoms in (eqn.invars, eqn.outvars))
     params = tuple(sorted(eqn.params.items()))
     try:
         hash(params)
     except TypeError:
         return _Lowered("its parameters cannot be hashed", {})
-    return _judge(eqn.primitive, operands, results, params, eqn.ctx)
+    return _judge(eqn.primitive, operands, results, params, eqn.ctx, platform == "cpu")
 
 
 @functools.lru_cache(maxsize=1024)
-def _judge(primitive: Any, operands: Any, results: Any, params: Any, context: Any) -> _Lowered:
+def _judge(primitive: Any, operands: Any, results: Any, params: Any, context: Any, is_cpu: bool) -> _Lowered:
     from cinnjax import importer
 
     invars, outvars = [Var(aval) for aval in operands], [Var(aval) for aval in results]
     eqn = compat.new_equation(None, primitive, invars, outvars, **dict(params)).replace(ctx=context)
     try:
-        module = stablehlo.module(compat.new_jaxpr(invars, outvars, [eqn]))
+        module = stablehlo.module(compat.new_jaxpr(invars, outvars, [eqn]), is_cpu)
     except Exception as error:
         # It may need a mesh or another platform. If it is simply broken, JAX will say so when it lowers it.
         return _Lowered(f"it cannot be lowered on its own ({type(error).__name__})", {})
-    return _Lowered(importer.unsupported(module), stablehlo.work(module))
+    return _Lowered(importer.unsupported(module, is_cpu), stablehlo.work(module))

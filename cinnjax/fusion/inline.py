@@ -173,8 +173,9 @@ def _demand_operands(node: Node, demands: _Demands) -> None:
             for buffer, shape in zip(yields, node.shapes, strict=True):
                 demands.copy(buffer, shape, arm)
     elif isinstance(node, Extern):
-        for array, operand, _ in node.arrays():
-            demands.copy(operand, (*node.batch, *array.shape), scope)
+        for array, operand, result in node.arrays():
+            if operand:
+                demands.copy(operand, (*node.batch, *array.shape) if result else (operand.size,), scope)
     elif not isinstance(node, Compute):
         count = volume(node.axes)
         if isinstance(node, Update):

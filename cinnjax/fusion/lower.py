@@ -6,6 +6,7 @@ Whatever might need a copy gets one here, and `copies.py` removes those that tur
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -151,7 +152,8 @@ class _Lowering:
                 fresh.append(result)
             buffer, along = result or operand, axis(array.size, "e") if array.size > 1 else ZERO
             assert buffer
-            slices.append(buffer[whole(node.batch) * array.size + along])
+            item = whole(node.batch) // (math.prod(node.batch) * array.size // buffer.size)
+            slices.append(buffer[item * array.size + along])
             elements.append(along)
         axes = dict.fromkeys(g.only_axes(g.coordinates(node.batch)), Dependence.PARALLEL)
         return [

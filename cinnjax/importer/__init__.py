@@ -5,7 +5,7 @@ import math
 from jaxlib.mlir import ir
 
 from cinnjax.errors import Declined
-from cinnjax.importer import control, convolutions, maps, reductions, sorting, updates, views, windows
+from cinnjax.importer import control, convolutions, lapack, maps, reductions, sorting, updates, views, windows
 from cinnjax.importer.builder import RULES, Builder, Tensor
 from cinnjax.importer.complexes import apart, together, without_complex
 from cinnjax.importer.deferred import build_deferred
@@ -19,6 +19,7 @@ __all__ = [
     "control",
     "convolutions",
     "import_module",
+    "lapack",
     "maps",
     "reductions",
     "sorting",
@@ -35,8 +36,7 @@ def import_module(module: ir.Module, chooser: Chooser, is_cpu: bool = True) -> G
     main = without_complex(given)
     for op in main.walk():
         if op.name not in RULES:
-            target = f" to {op['call_target_name']}" if op.name == "custom_call" else ""
-            raise Declined(f"{op.raw.name}{target} is not supported")
+            raise Declined(f"{op.raw.name} is not supported")
     b, inputs, arguments = Builder(chooser, is_cpu), list[Buffer](), list[Tensor]()
     for n, value in enumerate(given.params):
         shape = (*value.shape, 2) if value.is_complex else value.shape

@@ -13,6 +13,7 @@ Formula = Callable[..., tuple[Expr, ...]]
 
 FORMULAS: dict[str, Formula] = {
     "complex": lambda x, y: (x, y),
+    "chlo.conj": lambda x, y: (x, -y),
     "real": lambda x, y: (x,),
     "imag": lambda x, y: (y,),
     "multiply": lambda a, b, c, d: (a * c - b * d, a * d + b * c),

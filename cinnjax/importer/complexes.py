@@ -27,7 +27,7 @@ _LINEAR = frozenset(
 _COMBINING = frozenset({"reduce", "reduce_window", "scatter"})
 _BILINEAR = frozenset({"convolution", "dot_general"})
 # These take any number of arrays.
-_VARIADIC = frozenset({"case", "if", "optimization_barrier", "reduce", "reduce_window", "sort", "while"})
+_VARIADIC = frozenset("case custom_call if optimization_barrier reduce reduce_window sort while".split())
 
 
 def without_complex(region: Region) -> Region:

@@ -115,6 +115,7 @@ class Extern:
     """A call of `routine` for each item of a `batch`, on that item's slice of every array.
 
     Each array that the routine reads has one of the `operands`, and each that it writes one of the `results`.
+    An operand that is only read may lack the last axis of the batch, whose items then share it.
     """
 
     results: tuple[Buffer, ...]

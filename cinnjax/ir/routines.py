@@ -51,13 +51,15 @@ Argument = Array | Address | Pool | int | bytes | None
 class Routine:
     """A function that touches nothing but its arrays, and that any thread may call. Its result is ignored.
 
-    It takes as long as so many `instructions`. One that `is_threaded` shares out its own work.
+    It takes as long as so many `instructions`. One that `is_threaded` shares out its own work. Any other
+    may need a `bracket`: functions that confine its library to the calling thread, and release it again.
     """
 
     symbol: str
     arguments: tuple[Argument, ...]
     instructions: float
     is_threaded: bool = False
+    bracket: tuple[str, str] | None = None
 
     @property
     def arrays(self) -> list[Array]:
@@ -65,4 +67,8 @@ class Routine:
 
     @property
     def symbols(self) -> list[str]:
-        return [self.symbol, *(x.symbol for x in self.arguments if isinstance(x, Address))]
+        return [
+            self.symbol,
+            *(self.bracket or ()),
+            *(x.symbol for x in self.arguments if isinstance(x, Address)),
+        ]

@@ -54,6 +54,12 @@ ON_COMPLEX = frozenset(
 )
 """Those that are supported on complex numbers too."""
 
+COMPLEX_IN_LAPACK = frozenset("eigh geqrf householder_product qr svd".split())
+"""These are supported on complex numbers only on a CPU."""
+
+CALLED_IN_KERNELS = COMPLEX_IN_LAPACK | {"cholesky", "lu", "triangular_solve"}
+"""For these, a CPU kernel can call LAPACK itself."""
+
 LAPACK = frozenset(
     """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve
     tridiagonal""".split()

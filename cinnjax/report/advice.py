@@ -20,7 +20,6 @@ _ADVICE = {
     "a large ": "Nothing to do: XLA's routine is the faster one.",
     "XLA folds|XLA fuses|XLA writes|XLA moves": "Nothing to do: it costs least there.",
     "sort along a long axis": "If you need only the extreme, use max or argmax, which fuse at any length.",
-    "unstable sort": "Ask for a stable sort, whose result is defined, to fuse it.",
     "library call": "Nothing to do: XLA calls a tuned library, and the work around it is still fused.",
     "barrier": "It comes from jax.checkpoint or optimization_barrier. Remove that to fuse across it.",
     "types do not show the sharding": "Use jax.shard_map, or give the mesh explicit axes.",

@@ -91,16 +91,18 @@ def _on_cpu(compiled: Compiled, cpu: Cpu) -> Iterator[Kernel]:
 def _schedule(unscheduled: Body, body: Body) -> str:
     chunks = [loop.trips for loop in loops(body) if loop.binding is Binding.CHUNKS]
     lanes = [loop for loop in loops(body) if loop.binding is Binding.LANES]
-    notes = [f"{max(chunks)} chunks in parallel" if chunks else "one thread"]
+    called = {call.routine.symbol: call.routine.is_threaded for stmt in body for call in stmt.invokes}
+    alone = "threads within a routine" if any(called.values()) else "one thread"
+    notes = [f"{max(chunks)} chunks in parallel" if chunks else alone]
     if any(loop.binding is Binding.PRODUCT for loop in loops(unscheduled)):
         notes.append("matrix products in register tiles")
     elif lanes:
         notes.append(_direction(max(lanes, key=lambda loop: loop.trips)))
-    else:
+    elif not called:
         notes.append("scalar")
     if any(loop.binding is Binding.TRANSPOSE for loop in loops(body)):
         notes.append("transposed through tiles")
-    return ", ".join(notes)
+    return ", ".join([*notes, *(f"calls {symbol}" for symbol in called)])
 
 
 def _direction(lanes: For) -> str:

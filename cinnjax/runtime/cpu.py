@@ -8,13 +8,13 @@ import functools
 import hashlib
 import threading
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from cinnjax import libraries
 from cinnjax.errors import Declined
-from cinnjax.runtime import cache, ffi, handler, linker, machine, sorting
+from cinnjax.runtime import blas, cache, ffi, handler, linker, machine, sorting
 from cinnjax.runtime.artifact import Code
 from cinnjax.target import Cpu
 
@@ -89,7 +89,11 @@ def _instruction_sets(cpu: Cpu) -> list[str]:
 def _address(symbol: str) -> int | None:
     if symbol in handler.EXPORTS:
         return _shared_code()[symbol]
-    return _sorting_code()[symbol] if symbol in sorting.EXPORTS else libraries.address(symbol)
+    if symbol in sorting.EXPORTS:
+        return _routines(sorting.source(), sorting.EXPORTS)[symbol]
+    if symbol in blas.EXPORTS:
+        return _routines(blas.source(), blas.EXPORTS, **blas.imports())[symbol]
+    return libraries.address(symbol)
 
 
 def _lacking(imports: Sequence[str]) -> str | None:
@@ -124,7 +128,7 @@ def _shared_code() -> dict[str, int]:
     _keep_freed_results_mapped()
     names = *handler.EXPORTS, "cinnjax_state_type"
     library = linker.link(
-        _object("handler", handler.shared_source), names, {"cinnjax_in_python": ffi.in_python()}
+        _object(handler.shared_source(machine.detect())), names, {"cinnjax_in_python": ffi.in_python()}
     )
     library.detach()  # for good
     handlers = {"instantiate": library["cinnjax_instantiate"], "execute": library["cinnjax_execute"]}
@@ -133,18 +137,19 @@ def _shared_code() -> dict[str, int]:
 
 
 @functools.cache
-def _sorting_code() -> dict[str, int]:
-    library = linker.link(_object("sorting", lambda _: sorting.source()), sorting.EXPORTS, _shared_code())
+def _routines(source: str, exports: tuple[str, ...], **imports: int) -> dict[str, int]:
+    """Routines of our own, which are linked only once a kernel calls them."""
+    library = linker.link(_object(source), exports, _shared_code() | imports)
     library.detach()
-    return {name: library[name] for name in sorting.EXPORTS}
+    return {name: library[name] for name in exports}
 
 
-def _object(name: str, source: Callable[[Cpu], str]) -> bytes:
-    key = cache.key(name, cpu := machine.detect())
+def _object(source: str) -> bytes:
+    key = cache.key(source, cpu := machine.detect())
     if (code := cache.load(key)) is None:
         from cinnjax.codegen import llvm
 
-        code = llvm.emit_object(source(cpu), cpu)
+        code = llvm.emit_object(source, cpu)
         cache.store(key, code)
     return code
 

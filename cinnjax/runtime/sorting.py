@@ -9,6 +9,8 @@ leave at the wanted ranks depends on neither.
 
 from __future__ import annotations
 
+import functools
+
 from cinnjax.policy.sorting import LEAST_PIECE, SHORT_RANGE
 
 EXPORTS = tuple(f"cinnjax_{name}_i{bits}" for name in ("sort", "select") for bits in (32, 64))
@@ -79,6 +81,7 @@ done:
 """
 
 
+@functools.cache
 def source() -> str:
     """The module that defines `EXPORTS`."""
     return _COMMON + "".join(part(f"i{bits}") for bits in (32, 64) for part in (_sort, _merge, _select))

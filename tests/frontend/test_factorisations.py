@@ -12,12 +12,12 @@ import cinnjax
 from cinnjax.frontend.decompose import jacobi
 from tests.frontend.helpers import partition_of, reasons
 from tests.fuzz.guard import guarded
-from tests.support import INF, NAN, assert_close, assert_equal, f32, f64, normal, run_natively
+from tests.support import INF, NAN, assert_close, assert_equal, f32, f64, factorising, normal, run_natively
 
 
 @pytest.fixture(autouse=True)
-def _wide_types():
-    with jax.enable_x64(True):
+def _wide_types_in_lanes():
+    with jax.enable_x64(True), factorising(in_lapack=False):
         yield
 
 
@@ -234,7 +234,6 @@ def test_check_knows_the_signs(monkeypatch):
     [
         (lambda a: lax.linalg.qr(a, pivoting=True), "pivoting"),
         (lambda a: lax.linalg.svd(a, algorithm=lax.linalg.SvdAlgorithm.QR), "algorithm"),
-        (lambda a: jnp.linalg.eigh(a * 1j), "complex"),
         (lambda a: jnp.linalg.svd(a[:0]), "none"),
         (lambda a: lax.linalg.tridiagonal_solve(*a, a, perturb_singular=True), "perturb_singular"),
     ],

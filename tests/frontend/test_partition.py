@@ -80,11 +80,10 @@ REFUSED = {
         array(8, 512, 28, 28),
         array(512, 512, 3, 3),
     ),
-    "cholesky": ("cholesky", "a large matrix", jnp.linalg.cholesky, array(300, 300)),
+    "cholesky": ("cholesky", "a large matrix", jnp.linalg.cholesky, array(1500, 1500)),
     "fft": ("fft", "library call", jnp.fft.fft, array(8)),
     "callback": ("pure_callback", "callback", callback, array(3)),
     "complex": ("tanh", "complex numbers", jnp.tanh, array(3, dtype=np.complex64)),
-    "complex factorisation": ("qr", "complex numbers", lax.linalg.qr, array(3, 3, dtype=np.complex64)),
     "small complex write": ("scatter", "in place", lambda z: z.at[1].set(0), array(9999, dtype=np.complex64)),
     "float8": ("neg", "float8", lax.neg, array(3, dtype=jnp.float8_e4m3fn)),
     "int4": ("neg", "int4", lax.neg, array(3, dtype=jnp.int4)),
@@ -266,7 +265,7 @@ def foreign_primitive(name, lowering):
 
 def test_a_foreign_primitive_is_judged_once_by_its_lowering(monkeypatch):
     seen, judge = [], importer.unsupported
-    monkeypatch.setattr(importer, "unsupported", lambda module: seen.append(str(module)) or judge(module))
+    monkeypatch.setattr(importer, "unsupported", lambda *args: seen.append(str(args[0])) or judge(*args))
     twice = foreign_primitive("twice", lambda x: x + x)
     partition = partition_of(lambda x: twice.bind(twice.bind(x)), array(3))
     assert [group.primitives for group in partition.groups] == [("twice", "twice")]

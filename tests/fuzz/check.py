@@ -14,7 +14,15 @@ from tests.fuzz.guard import guarded
 from tests.fuzz.program import kind_of
 from tests.fuzz.reference import evaluate
 from tests.plans import decisions
-from tests.support import assert_equal, compiles, host_with, left_to_xla, lower_natively, pieces_of
+from tests.support import (
+    assert_equal,
+    compiles,
+    factorising,
+    host_with,
+    left_to_xla,
+    lower_natively,
+    pieces_of,
+)
 
 
 def data(shape, dtype, bound, seed, wild=False):
@@ -50,6 +58,7 @@ def check(
     deny=(),
     donate=(),
     plan=None,
+    in_lapack=None,
 ):
     """Raises if cinnjax and JAX differ. Returns words for what was reached.
 
@@ -62,6 +71,7 @@ def check(
         with (
             host_with(vector_bits, threads, l2_bytes),
             pieces_of(piece or limits.PIECE_EQUATIONS),
+            factorising(in_lapack),
             guarded() if guard else contextlib.nullcontext(),
             compiles() as made,
         ):
@@ -86,6 +96,7 @@ def _schedules(compiled):
     """The kinds of loop in a group's kernels, and the decisions that led there."""
     body = compiled.program.body
     words = {loop.binding.name.lower() for loop in loops(body) if loop.binding is not Binding.NONE}
+    words |= {"calls" for stmt in body if stmt.invokes}
     return (
         words | decisions(compiled.plan) | {"while" for stmt in statements(body) if isinstance(stmt, While)}
     )

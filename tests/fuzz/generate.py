@@ -47,6 +47,7 @@ def generate(rng, backend="native", guard_percent=50):
         # A loop with a barrier in it then stays XLA's, and has groups in its body.
         "deny": ["optimization_barrier"] * scope.chance(50),
         "plan": plans.draw(rng) if scope.chance(60) else None,
+        "in_lapack": scope.choose(None, True, False),
     }
     outputs = tuple(dict.fromkeys([last, *others]))
     return Program(tuple(scope.inputs), tuple(scope.statements), outputs, frozenset(donated), options)

@@ -10,6 +10,9 @@ _IDENTITIES = {
     "cholesky": "jnp.linalg.cholesky(jnp.tril(a) @ jnp.tril(a).mT)",
     "lu": "jnp.linalg.solve(a[..., ::-1, :], a[..., ::-1, :] @ x)",
     "complex lu": "jnp.linalg.solve(a * 1j + a.mT, (a * 1j + a.mT) @ x).real",
+    "complex qr": "(lambda q, r: q @ r)(*jnp.linalg.qr(x + 1j * x[..., ::-1], {mode!r})).imag",
+    "complex svd": "(lambda u, s, vt: u * s[..., None, :] @ vt)(*jnp.linalg.svd(x + 1j, False)).real",
+    "complex eigh": "(lambda w, v: v * w[..., None, :] @ v.conj().mT)(*jnp.linalg.eigh(2j * a)).imag",
     "triangular": "lax.linalg.triangular_solve(a, x.mT @ jnp.triu(a))",
     "tridiagonal": (
         "lax.linalg.tridiagonal_solve(x[..., 0], x[..., 0] * 0 + 32, x[..., -1], 32 * x"

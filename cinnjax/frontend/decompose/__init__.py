@@ -24,9 +24,16 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def obstacle(name: str, operands: Sequence[compat.Aval], params: Mapping[str, Any]) -> str | None:
-    """Why the code here cannot stand for a use of one of these primitives, or of `qr`, which JAX expands."""
-    if name not in catalogue.ON_COMPLEX and any(aval.dtype.kind == "c" for aval in operands):
+def obstacle(
+    name: str, operands: Sequence[compat.Aval], params: Mapping[str, Any], is_cpu: bool
+) -> str | None:
+    """Why no kernel can stand for a use of one of these primitives, or of `qr`, which JAX expands."""
+    in_lapack = is_cpu and name in catalogue.COMPLEX_IN_LAPACK and all(aval.size for aval in operands)
+    if (
+        name not in catalogue.ON_COMPLEX
+        and not in_lapack
+        and any(aval.dtype.kind == "c" for aval in operands)
+    ):
         return "it is not supported on complex numbers"
     if params.get("pivoting") or params.get("perturb_singular"):
         return f"{name} with {'pivoting' if name == 'qr' else 'perturb_singular'} is a library call"

@@ -6,7 +6,8 @@ side, or on its right if it is square. Any further vectors on the longer side ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +23,13 @@ _TIE = 0.999
 
 
 def of_rows(vectors: Array) -> Array:
-    """The factor, 1 or -1, for each row."""
+    """The factor of size 1 for each row."""
     size, at = jnp.abs(vectors), positions(vectors, COLUMN)
     is_largest = size >= _TIE * size.max(COLUMN, keepdims=True)
+    if jnp.iscomplexobj(vectors):
+        first = jnp.where(is_largest, at, vectors.shape[COLUMN]).min(COLUMN, keepdims=True)
+        entry = total(jnp.where(at == first, vectors, 0), COLUMN)
+        return entry.conj() / jnp.abs(entry)
     # The lowest bit carries the sign along.
     first = jnp.where(is_largest, 2 * at + (vectors < 0), 2 * vectors.shape[COLUMN]).min(
         COLUMN, keepdims=True
@@ -36,7 +41,7 @@ def orthonormal(columns: Array, full_matrices: bool) -> Array:
     """The directions of orthogonal columns, of which the last may be zero, and the further ones if asked."""
     q, r = lax.linalg.qr(columns, full_matrices=full_matrices)
     diagonal = total(jnp.where(positions(r, ROW) == positions(r, COLUMN), r, 0), COLUMN)
-    return jnp.where(diagonal.mT < 0, -q, q)
+    return jnp.where(diagonal.real.mT < 0, -q, q)
 
 
 def eigh(vectors: Array, values: Array) -> list[Array]:
@@ -47,8 +52,14 @@ def svd(values: Array, u: Array, vt: Array) -> list[Array]:
     is_tall, n = u.shape[ROW] >= vt.shape[COLUMN], values.shape[-1]
     long, short = (u, vt) if is_tall else (vt.mT, u.mT)
     sign = of_rows(short)
-    long, short = orthonormal(long[..., :n] * sign.mT, long.shape[COLUMN] > n), short * sign
+    first, short = long[..., :n] * sign.conj().mT, short * sign
+    long = orthonormal(first, full_matrices=True) if long.shape[COLUMN] > n else first
     return [values, long, short] if is_tall else [values, short.mT, long.mT]
+
+
+def convention(name: str | None, params: Mapping[str, Any]) -> Callable[..., list[Array]] | None:
+    """What brings the results of a primitive from LAPACK to the convention, if they need it."""
+    return eigh if name == "eigh" else svd if name == "svd" and params["compute_uv"] else None
 
 
 def followed(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
@@ -59,13 +70,12 @@ def followed(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
 def _followed(eqn: JaxprEqn) -> Sequence[JaxprEqn]:
     if bodies := jaxprs.bodies(eqn):
         return [jaxprs.with_bodies(eqn, [followed(body) for _, body in bodies])]
-    functions: dict[str, Callable[..., list[Array]]] = {"eigh": eigh, "svd": svd}
-    if (name := compat.own_name(eqn)) not in functions or not eqn.params.get("compute_uv", True):
+    if (function := convention(compat.own_name(eqn), eqn.params)) is None:
         return [eqn]
     raw = [Var(var.aval) for var in eqn.outvars]
     with tracing([var.aval for var in raw]):
-        called = jax.make_jaxpr(functions[name])(*[var.aval for var in raw])
+        called = jax.make_jaxpr(function)(*[var.aval for var in raw])
     return [
         eqn.replace(outvars=raw),
-        compat.new_equation(eqn, group_p, raw, eqn.outvars, name=name, jaxpr=called),
+        compat.new_equation(eqn, group_p, raw, eqn.outvars, name=eqn.primitive.name, jaxpr=called),
     ]

@@ -52,8 +52,9 @@ def verify_graph(graph: g.Graph) -> None:
             for operand in node.operands:
                 use(operand, scope)
             for array, given, result in node.arrays():
-                types = {(x.dtype, x.size) for x in (given, result) if x}
-                require(types == {(array.dtype, math.prod(node.batch) * array.size)}, "passes another type")
+                batches = [node.batch] if result else [node.batch, node.batch[:-1]]
+                types = [(array.dtype, math.prod(batch) * array.size) for batch in batches]
+                require(all((x.dtype, x.size) in types for x in (given, result) if x), "passes another type")
         if isinstance(node, g.Reduce):
             kept = [axis for axis in node.axes if axis not in node.reduced]
             covers = volume(kept) == node.results[0].size and all(slice_stride(node.offset, x) for x in kept)

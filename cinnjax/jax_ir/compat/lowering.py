@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import jax
 from jax._src.interpreters import mlir as private_mlir
 from jax.extend import core
 from jax.interpreters import mlir
@@ -65,6 +66,16 @@ def _portably(rule: Rule, ctx: mlir.LoweringRuleContext, *args: Any, **params: A
 
     fields = {field.name: getattr(ctx, field.name) for field in dataclasses.fields(ctx)}
     return rule(Portable(**fields), *args, **params)
+
+
+def has_own_lapack() -> bool:
+    """Whether XLA's LAPACK runs each matrix on one thread. Older versions use SciPy's, with its threads."""
+    return bool(jax.__version_info__ >= (0, 12))
+
+
+def cpu_rule(primitive: core.Primitive) -> Rule:
+    rule: Rule = private_mlir._platform_specific_lowerings["cpu"][primitive].rule
+    return rule
 
 
 def lower_to_module(jaxpr: Jaxpr, rules: Mapping[core.Primitive, Rule]) -> ir.Module:

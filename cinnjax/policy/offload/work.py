@@ -71,7 +71,7 @@ class Meter:
         if name == "bcsr_dot_general":
             return _sparse_product(eqn)
         if name in factorisations.PRIMITIVES:
-            return factorisations.work(eqn)
+            return factorisations.work(eqn, self.cpu)
         return sorts.work(eqn, self.cpu is not None) if name in ("sort", "top_k") else _pass(eqn)
 
 
