@@ -26,7 +26,7 @@ from cinnjax.policy.cpu.loops import LoopPolicy
 from cinnjax.policy.estimate import Estimate
 from cinnjax.policy.gpu import baseline
 from cinnjax.policy.gpu.launches import LaunchPolicy
-from cinnjax.policy.plan import Chooser, Plan
+from cinnjax.policy.plan import Choices, Chooser, Plan
 from cinnjax.schedule.cpu import bind_loops, reshape_loops, unroll_loops
 from cinnjax.schedule.gpu.blocks import bind_launches
 from cinnjax.schedule.gpu.launches import reshape_nests
@@ -40,7 +40,8 @@ _IR = TypeVar("_IR", bound=IR)
 class Compiled:
     """`passes` has the IR after each pass, `program` the last of them, and `plan` every decision taken.
 
-    A GPU's `estimate` rests on its schedule. A CPU's is made before lowering, in `policy.offload`.
+    A GPU's `estimate` rests on its schedule. A CPU's is made before lowering, in `policy.offload`. `choices`
+    has the answers that were legal for each of the plan's.
     """
 
     passes: dict[str, IR]
@@ -48,6 +49,7 @@ class Compiled:
     plan: Plan
     calls: tuple[Call, ...]
     estimate: Estimate | None
+    choices: Choices = field(default_factory=dict)
 
 
 def compile(
@@ -83,7 +85,7 @@ def compile(
         program = after("reshape nests", reshape_nests(program, launches))
         program = after("bind launches", bind_launches(program, launches))
     estimate = None if isinstance(target, Cpu) else baseline.compare(graph, nests, program, target)
-    return Compiled(after.passes, program, chooser.plan, emit(program, target), estimate)
+    return Compiled(after.passes, program, chooser.plan, emit(program, target), estimate, chooser.choices)
 
 
 @dataclass(slots=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 
 Answers = tuple[int | None, ...]
+Choices = dict[str, list[Collection[int]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,17 +77,19 @@ class Plan:
 
 
 class Chooser:
-    """Answers the questions of one compile, and keeps the answers."""
+    """Answers the questions of one compile, and keeps the answers, and in `choices` what was legal."""
 
     def __init__(self, plan: Plan | None = None) -> None:
         self._plan = plan or Plan()
         self._answers: dict[str, list[int]] = defaultdict(list)
+        self.choices: Choices = defaultdict(list)
 
     @property
     def plan(self) -> Plan:
         return Plan(**{question: tuple(answers) for question, answers in self._answers.items()})
 
-    def choose(self, question: str, preferred: int, legal: Container[int]) -> int:
+    def choose(self, question: str, preferred: int, legal: Collection[int]) -> int:
+        self.choices[question].append(legal)
         given, answers = getattr(self._plan, question), self._answers[question]
         answer = given[len(answers) % len(given)] if given else None
         answers.append(int(preferred if answer is None or answer not in legal else answer))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from cinnjax.policy.plan import Answers, Plan
+from cinnjax.policy.plan import Answers, Choices, Plan
 
 # More and longer races let fewer versions win by luck, and leave time to try fewer.
 RACES, RACE_SECONDS = 2, 0.2
@@ -23,9 +23,9 @@ HANDED_BACK = {
 """The kinds of work for which the estimate is least sure who is the quicker."""
 
 # These come first, as they change the time the most. Any other question follows.
-_FOREMOST = "threads vectors lanes register_rows block_rows fuse inline chunks interchange unroll".split()
-# These are answered by an amount, and any other by a choice.
-_AMOUNTS = {"vectors", "register_rows", "block_rows", "chunks", "owners", "parallel_trips", "team"}
+_FOREMOST = "threads vectors tail lanes register_rows block_rows fuse inline chunks interchange".split()
+# A question with more legal answers than this asks for an amount, which is only doubled and halved.
+_FEW_ANSWERS = 4
 # This one is there for accuracy.
 _SETTLED = {"sum_block"}
 
@@ -45,29 +45,31 @@ class Move:
         return replace(plan, **{self.question: tuple(merged)})
 
 
-def moves(plans: Mapping[str, Plan], shares: Mapping[str, float], widths: Collection[int]) -> list[Move]:
-    """The likeliest to gain come first. `plans` are the policy's own, and `widths` those of a vector."""
+def moves(groups: Mapping[str, tuple[Plan, Choices]], shares: Mapping[str, float]) -> list[Move]:
+    """The likeliest to gain come first. Each group has the policy's own plan, and what else was legal."""
     ranked = []
-    for group, plan in plans.items():
-        asked = {q: answers for q, answers in asdict(plan).items() if answers and q not in _SETTLED}
-        questions = sorted(asked, key=lambda q: _FOREMOST.index(q) if q in _FOREMOST else len(_FOREMOST))
-        everywhere = [Move(group, q, *other) for q in questions for other in _others(q, asked[q], widths)]
+    for group, (plan, choices) in groups.items():
+        questions = [q for q in dict.fromkeys([*_FOREMOST, *choices]) if q in choices and q not in _SETTLED]
+        everywhere = [
+            Move(group, question, answers, f"{question} {words}")
+            for question in questions
+            for words, answers in _others(getattr(plan, question), choices[question])
+        ]
         singly = [one for move in everywhere for one in _one_by_one(move)]
         ranked += [(rank / shares[group], move) for rank, move in enumerate([*everywhere, *singly], 1)]
     return [move for _, move in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _others(question: str, given: tuple[int, ...], widths: Collection[int]) -> Iterator[tuple[Answers, str]]:
-    if question in _AMOUNTS:
-        ways = {"doubled": [2 * n for n in given], "halved": [max(n // 2, 1) for n in given]}
+def _others(given: Sequence[int], legal: Sequence[Collection[int]]) -> Iterator[tuple[str, Answers]]:
+    if max(map(len, legal)) > _FEW_ANSWERS:
+        ways = {"doubled": [2 * n for n in given], "halved": [n // 2 for n in given]}
     else:
-        ways = {f"= {n}": [n] * len(given) for n in ((1, *widths) if question == "lanes" else (0, 1))}
+        ways = {f"= {n}": [n] * len(given) for n in sorted({int(n) for some in legal for n in some})}
     for words, new in ways.items():
-        if tuple(new) != given:
-            yield (
-                tuple(None if n == old else n for n, old in zip(new, given, strict=True)),
-                f"{question} {words}",
-            )
+        places = zip(new, given, legal, strict=True)
+        answers = tuple(n if n != old and n in allowed else None for n, old, allowed in places)
+        if answers.count(None) < len(answers):
+            yield words, answers
 
 
 def _one_by_one(move: Move) -> Iterator[Move]:

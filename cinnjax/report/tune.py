@@ -26,7 +26,6 @@ from cinnjax.policy.plan import Plan
 from cinnjax.report import back_ends, calls
 from cinnjax.report.check import check_origin
 from cinnjax.report.progress import Update, progress
-from cinnjax.target import Cpu
 from cinnjax.trial import contest
 from cinnjax.trial.contest import Attempt, Contest
 
@@ -196,7 +195,5 @@ class _Search:
         shares = {key: time / sum(seconds.values()) for key, time in seconds.items()}
         weighty = (key for key in groups if shares[key] >= tuning.LEAST_SHARE)
         codes = {key: rewrite.decide(groups[key], self.platform, back_end).code for key in weighty}
-        target = back_end.platform.target()
-        widths = [target.vector_bits // 32, target.vector_bits // 64] if isinstance(target, Cpu) else []
-        plans = {key: code.plan for key, code in codes.items() if code}
-        return [(groups[move.group].name, move) for move in tuning.moves(plans, shares, widths)]
+        plans = {key: (code.plan, code.choices) for key, code in codes.items() if code}
+        return [(groups[move.group].name, move) for move in tuning.moves(plans, shares)]

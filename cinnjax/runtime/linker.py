@@ -17,6 +17,9 @@ Library: TypeAlias = Any
 # A library's name is spent even if its link fails or is interrupted.
 _serial_numbers = itertools.count()
 
+# A JIT keeps a record of each library that it ever had, and searches them all. It ends with its last library.
+_LIBRARIES_PER_JIT = 256
+
 
 def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Library:
     """Symbols that `imports` lacks come from the C library. Not thread-safe."""
@@ -26,13 +29,14 @@ def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Lib
     for name in exports:
         builder.export_symbol(name)
     try:
-        return builder.link(_jit(), f"cinnjax{next(_serial_numbers)}")
+        number = next(_serial_numbers)
+        return builder.link(_jit(number // _LIBRARIES_PER_JIT), f"cinnjax{number}")
     except RuntimeError as error:
         raise CompileError(f"could not link a kernel: {error}") from None
 
 
-@functools.cache
-def _jit() -> llvm.LLJIT:
+@functools.lru_cache(maxsize=1)
+def _jit(generation: int) -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # JITLink places an object's sections together. The older linker maps each apart, and among large arrays

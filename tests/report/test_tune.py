@@ -132,7 +132,9 @@ def test_bad_input_is_named():
 
 def test_moves_change_one_question_everywhere_and_then_place_by_place(monkeypatch):
     monkeypatch.undo()
-    moves = tuning.moves({"g": Plan(inline=(1, 1, 0), vectors=(1,), sum_block=(8,))}, {"g": 1}, [8])
+    plan = Plan(inline=(1, 1, 0), vectors=(1,), sum_block=(8,))
+    choices = {"inline": [(0, 1)] * 3, "vectors": [range(1, 9)], "sum_block": [range(99)]}
+    moves = tuning.moves({"g": (plan, choices)}, {"g": 1})
 
     assert [(move.question, move.answers) for move in moves] == [
         ("vectors", (2,)),

@@ -12,7 +12,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 import cinnjax
-from cinnjax.runtime import cpu, machine
+from cinnjax.runtime import cpu, linker, machine
 from tests.runtime import handwritten
 from tests.runtime.handwritten import adding, call_adding
 from tests.support import normal, run_python
@@ -65,6 +65,7 @@ def test_a_call_is_instantiated_where_no_interrupt_is_raised():
 @pytest.mark.linux
 def test_mappings_do_not_pile_up_and_held_code_stays(monkeypatch):
     monkeypatch.setattr(cpu, "SPARE_LIBRARIES", 2)
+    monkeypatch.setattr(linker, "_LIBRARIES_PER_JIT", 7)
     monkeypatch.setattr(cpu, "_sweep_at", 0)
     held = handwritten.function(adding(999), ((), np.int32))
     early = handwritten.prepare(adding(998))
