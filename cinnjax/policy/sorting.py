@@ -84,7 +84,7 @@ class Problem:
 
     @property
     def digits(self) -> list[int]:
-        """The bits of the keys that fit in a word beside a position, from the least significant."""
+        """The bits of the keys that fit in a word beside a position, from the most significant."""
         room = 64 - self.position_bits
         whole, rest = divmod(sum(self.key_bits), room)
         return [room] * whole + [rest] * bool(rest)
@@ -130,6 +130,11 @@ def instructions(problem: Problem, bits: int, way: Method) -> float:
     return _INSTRUCTIONS * _time(_call(replace(problem, rows=1), bits, way))
 
 
+def refining_instructions(problem: Problem) -> float:
+    """Ties are taken to be few."""
+    return _INSTRUCTIONS * _time({"sort_call": 1, "sort_key": problem.length})
+
+
 def _time(work: Work) -> float:
     return sum(count * RATES[unit][0] for unit, count in work.items())
 
@@ -144,7 +149,7 @@ def _ways(problem: Problem) -> dict[Method, Work]:
         ways[Method.PASSES] = {"selected": size * problem.head}
     if problem.has_library:
         ways[Method.LIBRARY] = _in_words(problem, Method.LIBRARY)
-        if problem.wanted < problem.length:
+        if problem.wanted < problem.length and len(problem.digits) == 1:
             ways[Method.SELECTION] = _in_words(problem, Method.SELECTION)
         if groupings := _groupings(problem):
             ways[Method.GROUPS] = min(groupings.values(), key=_time)
@@ -170,10 +175,8 @@ def _in_words(problem: Problem, way: Method) -> Work:
     size = problem.rows * problem.length
     if problem.is_bare:
         return _total({"sort_key": size}, _call(problem, problem.key_bits[0], way))
-    *earlier, last = (bits + problem.position_bits for bits in problem.digits)
-    moved = size * (1 + 3 * len(earlier)) + problem.rows * problem.wanted
-    calls = [_call(problem, bits, Method.LIBRARY) for bits in earlier]
-    return _total({"sort_key": moved}, *calls, _call(problem, last, way))
+    moved = size * (2 * len(problem.digits) - 1) + problem.rows * problem.wanted
+    return _total({"sort_key": moved}, _call(problem, problem.digits[0] + problem.position_bits, way))
 
 
 def _call(problem: Problem, bits: int, way: Method) -> Work:

@@ -10,6 +10,7 @@ import cinnjax
 from cinnjax import libraries
 from cinnjax.policy.plan import Plan
 from cinnjax.policy.sorting import Method
+from tests.frontend.helpers import partition_of, reasons
 from tests.fuzz.guard import guarded
 from tests.support import (
     SPECIAL,
@@ -156,6 +157,11 @@ def long_rows():
 def test_one_long_row_is_shared_by_any_number_of_threads():
     assert "cinnjax_sort_i32" in long_rows()
     assert "cinnjax_sort_i64" in run_on_threads(long_rows, threads=7)
+
+
+def test_a_gpu_leaves_a_long_sort_to_xla():
+    refused = reasons(partition_of(lambda x: jnp.sort(x), normal(5000), platform="cuda", backend="native"))
+    assert "long axis" in refused["sort"]
 
 
 def test_without_numpys_sort_long_rows_stay_with_xla(monkeypatch):

@@ -1,12 +1,13 @@
 """Sorts through the library, which knows only integers and is not stable.
 
 A key with its position packed below it is a *word* that ties with no other, so any sort of words is stable.
-Keys that are too long for one word are sorted a digit at a time, from the least significant.
+Keys that are too long for one word are cut into *digits*, of which the later ones only break ties.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from cinnjax.importer.builder import Builder, Indices, Tensor
 from cinnjax.importer.externs import extern
 from cinnjax.importer.sorting.keys import Keys, infinity
 from cinnjax.importer.updates import update
+from cinnjax.importer.views import concatenate
 from cinnjax.ir.dtypes import BOOL, I32, I64, SIGNED, UNSIGNED, DType
 from cinnjax.ir.expr import Expr, bitcast, convert, select
 from cinnjax.ir.graph import coordinates
@@ -35,25 +37,29 @@ def fetched(x: Tensor, at: Sequence[Expr], position: Expr) -> Expr:
 
 def order(b: Builder, keys: Sequence[Tensor], problem: Problem, method: Method) -> Tensor:
     """The position of the element of each rank."""
-    found, bounds = None, list(itertools.accumulate(problem.digits, initial=0))
-    for low, high in itertools.pairwise(bounds):
-        words = packed(b, keys, range(low, high), problem.position_bits)
-        way, bits = method if high == bounds[-1] else Method.LIBRARY, high - low + problem.position_bits
-        here = positions(b, _sorted(b, words, problem, way, 32 < bits <= _NORMAL_BIT), problem.position_bits)
-        found = here if found is None else permuted(b, found, here)
-        keys = [permuted(b, key, here) for key in keys]
-    assert found
-    return found
+    bounds = itertools.accumulate(problem.digits, operator.sub, initial=sum(problem.key_bits))
+    first, *others = (range(low, high) for high, low in itertools.pairwise(bounds))
+    bits, rows, length = problem.position_bits, keys[0].shape[:-1], problem.length
+    words = _sorted(b, packed(b, keys, first, bits), problem, method, 32 < len(first) + bits <= _NORMAL_BIT)
+    if others:
+        digits = [packed(b, keys, digit, bits, is_wide=True).reshape((*rows, 1, length)) for digit in others]
+        row, further = Array(Intent.INOUT, I64, (length,)), Array(Intent.IN, I64, (len(others), length))
+        arguments = Address("numpy_sort_int64"), row, length, further, len(others), bits
+        routine = Routine("cinnjax_refine", arguments, policy.refining_instructions(problem))
+        (words,) = extern(b, routine, rows, words, concatenate(b, digits, len(rows)))
+    return positions(b, words, bits)
 
 
 def permuted(b: Builder, x: Tensor, positions: Tensor) -> Tensor:
     return b.compute(positions.shape, lambda at: fetched(x, at, positions[at]))
 
 
-def packed(b: Builder, keys: Sequence[Tensor], digit: range, position_bits: int) -> Tensor:
+def packed(
+    b: Builder, keys: Sequence[Tensor], digit: range, position_bits: int, is_wide: bool = False
+) -> Tensor:
     """Words of these bits of the keys, which count from the last key's lowest."""
     bits = len(digit) + position_bits
-    dtype = UNSIGNED[32 if bits <= 32 else 64]
+    dtype = UNSIGNED[64 if is_wide or bits > 32 else 32]
 
     def word(at: Indices) -> Expr:
         total, low = convert(at[-1], dtype), 0

@@ -32,6 +32,9 @@ _BATCH_GAIN = 2
 # OpenBLAS takes a lock in each of the many small calls of an iterative method, so those share less well.
 _ITERATIVE_GAIN = 1.4
 
+# Its small calls take so many times as long on complex numbers.
+_COMPLEX_ROW = 2.5
+
 # Each of OpenBLAS's own threads needs so many multiply-adds, and the gain is this power of their number.
 _THREAD_MULTIPLIES, _SCALING = 1 << 21, 0.6
 
@@ -110,6 +113,8 @@ def _in_kernel(use: Use, threads: int = 1) -> Work:
         )
     elif lapack.is_threaded(problem.blocked + problem.unblocked, use.items):
         problem = _in_openblas(problem, threads)
+    if use.dtype.kind == "c":
+        problem = problem._replace(rows=_COMPLEX_ROW * problem.rows)
     found = _in_library(problem, use.items, use.dtype, gain)
     return {unit.replace("library", "lapack"): count for unit, count in found.items()}
 
