@@ -12,9 +12,11 @@ from jaxlib.mlir import ir
 from cinnjax.codegen.calls import Call, emit
 from cinnjax.errors import CompileError
 from cinnjax.fusion.blocking import block_products
+from cinnjax.fusion.broadcasts import sink_broadcasts
 from cinnjax.fusion.copies import remove_copies
 from cinnjax.fusion.kernels import distribute_kernels, outline
 from cinnjax.fusion.lower import to_stages
+from cinnjax.fusion.masks import follow_masks
 from cinnjax.fusion.nest import nest_stages
 from cinnjax.fusion.operands import lay_out_operands
 from cinnjax.fusion.simplify import simplify
@@ -61,6 +63,8 @@ def compile(
 
     graph = after("import", import_module(module, chooser, is_cpu))
     graph = after("add in place", add_in_place(graph, chooser))
+    graph = after("follow masks", follow_masks(graph))
+    graph = after("sink broadcasts", sink_broadcasts(graph))
     graph = after("simplify", simplify(graph, chooser))
     if isinstance(target, Cpu):
         graph = after("lay out operands", lay_out_operands(graph, target, chooser))

@@ -7,9 +7,11 @@ import cinnjax
 from tests.support import normal
 
 PASSES = {
-    "cpu": "import, add in place, simplify, lay out operands, inline, remove copies, block products, nest, "
+    "cpu": "import, add in place, follow masks, sink broadcasts, "
+    "simplify, lay out operands, inline, remove copies, block products, nest, "
     "distribute, allocate, reshape loops, bind loops, unroll",
-    "cuda": "import, add in place, simplify, inline, remove copies, nest, allocate, "
+    "cuda": "import, add in place, follow masks, sink broadcasts, "
+    "simplify, inline, remove copies, nest, allocate, "
     "reshape nests, bind launches",
 }
 

@@ -1,4 +1,4 @@
-"""What loops and branches carry: which arrays change only in part, and which items have finished."""
+"""What loops and branches carry: which arrays change only in part, and which decide when a loop ends."""
 
 from __future__ import annotations
 
@@ -6,10 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from cinnjax.ir.buffers import Buffer, loads
-from cinnjax.ir.expr import Expr
-from cinnjax.ir.folding import FALSE
-from cinnjax.ir.graph import Branch, Compute, Graph, Loop, Node, Reduce, Update, operands, position
-from cinnjax.ir.rewrite import rewriter
+from cinnjax.ir.graph import Branch, Graph, Loop, Node, Update, operands
 
 
 def origins(graph: Graph, kept_whole: Collection[Buffer]) -> dict[Buffer, Buffer]:
@@ -83,34 +80,3 @@ def tested(loop: Loop, makers: Mapping[Buffer, Node]) -> set[Buffer]:
             elif buffer in makers and makers[buffer].scope.depth > loop.scope.depth:
                 wanted += operands(makers[buffer])
     return found & nexts.keys()
-
-
-def unfinished(loop: Loop, makers: Mapping[Buffer, Node], uses: Counter[Buffer]) -> Buffer | None:
-    """P, if the loop runs while `any(P)` and changes no carry where P is false. `vmap` makes such loops.
-
-    If nothing else connects the items, each may then leave the loop as soon as it has finished.
-    """
-    test = makers.get(loop.control.buffer) if loop.control.op == "load" else None
-    if not isinstance(test, Reduce) or test.scope is not loop.inner or test.combiner.name != "or":
-        return None
-    if test.inits != (FALSE,) or test.values[0].op != "load" or uses[test.results[0]] > 1:
-        return None
-    flags: Buffer = test.values[0].buffer
-
-    def cleared(load: Expr) -> Expr:
-        view = makers.get(load.buffer)
-        is_view = isinstance(view, Compute) and view.body.op == "load" and view.body.buffer is flags
-        return FALSE if load.buffer is flags or is_view else load
-
-    when_finished = rewriter(finish=cleared)
-
-    def stays(new: Buffer, old: Buffer) -> bool:
-        while isinstance(node := makers.get(new), Update):
-            if node.base is None or when_finished(node.guard) is not FALSE:
-                return False
-            new = node.base
-        if new is old:
-            return True
-        return isinstance(node, Compute) and when_finished(node.body) is old[position(old.size)]
-
-    return flags if all(stays(carry.next, carry.state) for carry in loop.carries) else None

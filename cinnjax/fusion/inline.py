@@ -157,9 +157,9 @@ def inline(
 def _is_gather(load: Expr) -> bool:
     """Whether an array gives the offset of neighbouring elements. One that picks whole rows does not."""
     offset = load.args[0]
-    return not any(abs(step(offset, axis)) == 1 for axis in offset.axes) and any(
-        x.axes for x in loads([offset])
-    )
+    return not any(
+        abs(step(offset, x)) == 1 and x.extent >= policy.SHORTEST_ROW for x in offset.axes
+    ) and any(x.axes for x in loads([offset]))
 
 
 def _demand_operands(node: Node, demands: _Demands) -> None:

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cinnjax.fusion import copies
-from cinnjax.fusion.carries import origins, tested, unfinished
+from cinnjax.fusion.carries import origins, tested
 from cinnjax.fusion.inline import Element, inline, whole
+from cinnjax.fusion.masks import Unfinished, unfinished
 from cinnjax.ir import graph as g
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.dependence import slice_stride
@@ -40,7 +41,9 @@ def to_stages(graph: g.Graph, donated: Sequence[bool], cache_bytes: int, chooser
     flags = {node: unfinished(node, makers, used) for node in graph.nodes if isinstance(node, g.Loop)}
     # Items that share one test run their loop together, so they gain nothing from carries of their own.
     older = origins(graph, {x for loop, found in flags.items() if not found for x in tested(loop, makers)})
-    inlining = inline(graph, [*filter(None, flags.values())], {*older.values()}, cache_bytes, chooser)
+    inlining = inline(
+        graph, [found.flags for found in flags.values() if found], {*older.values()}, cache_bytes, chooser
+    )
     nodes = defaultdict(list)
     for node in graph.nodes:
         if node not in inlining.inlined:
@@ -68,14 +71,14 @@ def _reusable(graph: g.Graph, donated: Sequence[bool], outputs: list[Buffer]) ->
 
 @dataclass(frozen=True, slots=True)
 class _Lowering:
-    """`nodes` are the stored ones of each scope. For `origins` and `flags`, see `carries.py`."""
+    """`nodes` are the stored ones of each scope. `origins` is from `carries.py`."""
 
     nodes: dict[g.Scope, list[g.Node]]
     unstored: Collection[Buffer]
     resolve: Rewrite
     element: Element
     origins: dict[Buffer, Buffer]
-    flags: dict[g.Loop, Buffer | None]
+    flags: dict[g.Loop, Unfinished | None]
     used: Collection[Buffer]
     chooser: Chooser
 
@@ -191,7 +194,7 @@ class _Lowering:
             check = Stage({}, (Check(rename(in_place)(self.resolve(node.control))),))
             head, rest = copies.needed_by(copies.renamed(rest, in_place), check)
         parts = tuple(before), (*head, *self.region(rest, moves, in_place)), tuple(after)
-        per_item = (node.control.buffer,) if self.flags[node] else ()
+        per_item = (found.any_flag,) if (found := self.flags[node]) else ()
         carries = tuple(move.target for move in moves)
         return [*outside, Repeat(parts, node.results, counter, carries, per_item, overwrites=fresh)]
 

@@ -27,6 +27,9 @@ PRODUCT_RUN, _ENOUGH_RESULTS = 16, 256
 # A search through chains of updates stops at so many, which keeps a long program's compile linear.
 GUARDED_UPDATES, SPARSE_TERMS = 16, 64
 
+# A proof about a loop's condition looks through at most so many nodes.
+PROOF_NODES = 64
+
 # Updates are added in place if they touch at most 1/this of the array.
 _SPARSITY = 4
 

@@ -30,6 +30,9 @@ _STREAM, _MOST_STREAMS = 10, 4
 # What a load costs if an array gives its offset, and so the lanes go one by one.
 _GATHER = 14
 
+SHORTEST_ROW = 4
+"""A gather of shorter rows than this gains nothing from their being contiguous."""
+
 
 @dataclass(frozen=True, slots=True)
 class Price:
@@ -108,10 +111,14 @@ def inlines(
 ) -> bool:
     """The `uses` are at so many different `offsets`, in so many `stages`."""
     (result,), cost = node.results, price.whole
+    gathered = sum(use.count for use in uses if use.gathers) / (result.size * node.scope.trips)
+    more_gathers = gathered * _GATHER * max(price.loads - 1, 0)
     if not price.own:
-        # A view passes the question on, unless a chain of them doubles the demands at every link.
+        # A view passes the question on, unless a chain of them doubles the demands at every link, or a gather
+        # would have to read all of its pieces.
         is_bounded = not node.pieced or offsets <= _MOST_COPIED // 4
-        return is_bounded and chooser.whether("inline", True, result.size <= sum(use.count for use in uses))
+        pays = not node.pieced or more_gathers <= _STORE_CACHED
+        return is_bounded and chooser.whether("inline", pays, result.size <= sum(use.count for use in uses))
     if (len(uses) - 1) * cost > _MOST_COPIED:
         return False
     repeats = sum(use.count for use in uses) / (result.size * node.scope.trips) - 1
@@ -125,8 +132,7 @@ def inlines(
     else:
         store = _STORE_CACHED if is_cached else _STORE_MEMORY
     enters_loop = cost > _MOST_INTO_LOOP and any(use.scope.trips > node.scope.trips for use in uses)
-    gathered = sum(use.count for use in uses if use.gathers) / (result.size * node.scope.trips)
-    extra = repeats * (cost - 1) + gathered * _GATHER * max(price.loads - 1, 0)
+    extra = repeats * (cost - 1) + more_gathers
     return chooser.whether("inline", not enters_loop and extra <= max(store, 0))
 
 

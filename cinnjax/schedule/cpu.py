@@ -55,9 +55,12 @@ def reshape_loops(program: Program, policy: LoopPolicy) -> Program:
     def partitioned(stmt: Stmt) -> Body:
         return policy.partitioned(stmt) if isinstance(stmt, For) and stmt.binding is Binding.NONE else (stmt,)
 
+    def distributed(stmt: Stmt) -> Body:
+        return policy.distributed(stmt) if isinstance(stmt, For) and stmt.binding is Binding.NONE else (stmt,)
+
     def reshaped(body: Body) -> Body:
         body = tuple(new for stmt in body for new in packed(stmt))
-        for step in (coalesce, partitioned, coalesce):
+        for step in (coalesce, partitioned, distributed, coalesce):
             body = bottom_up(body, step)
         return body
 

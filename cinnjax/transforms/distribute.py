@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cinnjax.ir.dependence import are_separable
-from cinnjax.ir.loops import Alloc, Body, Dependence, For, Stmt
+from cinnjax.ir.expr import Expr
+from cinnjax.ir.loops import Alloc, Body, Dependence, For, Stmt, with_buffers
 from cinnjax.transforms import require
 from cinnjax.transforms.privatise import shared_folds
 from cinnjax.transforms.split import at
@@ -37,3 +38,29 @@ def fuse(body: Sequence[Stmt]) -> For | None:
         return None
     fused = replace(loops[0], body=tuple(stmt for loop in loops for stmt in at(loop, loops[0].axis)))
     return fused if are_separable(fused, loops) else None
+
+
+def cut(loop: For, count: int) -> Body | None:
+    """Two loops, for so many statements and for the rest. None if their iterations could meet.
+
+    A temporary that crosses the cut gets a slice for each iteration.
+
+    for i in 4: (t: [1]; t[0] = A; B(t[0]))    ->    t: [4];  for i in 4: t[i] = A;  for i in 4: B(t[i])
+    """
+    if not loop.is_parallel or loop.span:
+        return None
+    own = [stmt.buffer for stmt in loop.body if isinstance(stmt, Alloc)]
+    work = tuple(stmt for stmt in loop.body if not isinstance(stmt, Alloc))
+    parts = work[:count], work[count:]
+    used = [[buffer for buffer in own if any(buffer in stmt.accesses for stmt in part)] for part in parts]
+    wide = {x: replace(x, size=x.size * loop.trips) for x in used[0] if x in used[1]}
+
+    def sliced(load: Expr) -> Expr:
+        return wide[load.buffer][load.args[0] * loop.trips + loop.axis]
+
+    halves = [
+        replace(loop, body=(*(Alloc(x) for x in local if x not in wide), *with_buffers(part, wide, sliced)))
+        for part, local in zip(parts, used, strict=True)
+    ]
+    whole = replace(loop, body=halves[0].body + halves[1].body)
+    return (*map(Alloc, wide.values()), *halves) if all(parts) and are_separable(whole, halves) else None

@@ -129,6 +129,22 @@ def scan(s, x):
     return s.choose(*s.state(text, dict.fromkeys(finals, _CARRY_BOUND) | {stack: stacked.bound}))
 
 
+@operation()
+def masked_loop(s, x):
+    """Carries a mask of the rows that go on, which may or may not follow the loop's condition."""
+    require(x.rank and x.size)
+    starts, carries = _carries(s, x)
+    inner, last = _body(s, carries[:1], 5)
+    name, definition = _define(s, carries[:1], inner, str(_next_carries(inner, carries[:1], last)[0]))
+    tests = [f"({{0}}.reshape({x.shape[0]}, -1)[:, 0].astype('int32') % {n} != 0)" for n in (4, 4, 4, 3)]
+    first, test, following = (s.choose(*tests) for _ in range(3))
+    chosen = f"jnp.where(c[1].reshape(-1{', 1' * (x.rank - 1)}), y, c[2])"
+    step = f"lambda c: (lambda y: (c[0] + 1, c[1] & {following.format('y')}, {chosen}))({name}(c[2]))"
+    condition, result = f"lambda c: {test.format('c[2]')}.any() & (c[0] < 5)", s.name()
+    call = f"lax.while_loop({condition}, {step}, (0, {first.format(starts[0])}, {starts[0]}))[2]"
+    return s.state(f"{definition}\n{result} = {call}", {result: _CARRY_BOUND})[0]
+
+
 @operation(2)
 def while_loop(s, x):
     starts, carries = _carries(s, x)

@@ -1,16 +1,20 @@
 """Rows, segments and windows keep their meaning when their loops run in lanes."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
-from cinnjax.ir.loops import Dependence, For
+from cinnjax.ir.loops import Binding, Dependence, For, loops
 from tests.support import (
     VECTOR_BITS,
+    assert_close,
     assert_equal,
     compiled,
+    cpu_with,
     host_with,
     run_natively,
     whole_numbers,
@@ -58,3 +62,25 @@ def test_overlapping_windows_of_a_scatter_are_written_in_order():
     args = whole_numbers(70), whole_numbers(64), whole_numbers(64, seed=2), np.arange(64, dtype=np.int32)
 
     assert_equal(run_natively(fn, *args, whole=True), fn(*args))
+
+
+def test_a_rank_one_update_has_lanes_along_its_rows_though_its_factors_are_costly():
+    def fn(matrix, x, y):
+        factors = jnp.exp(x) * jnp.tanh(x)
+        return matrix + factors[:, None] * y, factors + 1
+
+    args = whole_numbers(64, 64), whole_numbers(64) / 9, whole_numbers(64, seed=1)
+    made = compiled(fn, *args, target=cpu_with(256, threads=2))
+
+    assert 1 in made.plan.distribute
+    assert not any(loop.binding is Binding.TRANSPOSE for loop in loops(made.program.body))
+    assert_close(run_natively(fn, *args, whole=True), jax.jit(fn)(*args), 1e-5, 1e-5)
+
+
+def test_without_mask_registers_only_the_tail_of_a_long_body_is_masked():
+    fn, x = lambda x: (y := jnp.sin(x) * jnp.cos(x), y > 0, y.sum()), whole_numbers(1003)
+    avx2 = replace(cpu_with(256, threads=1), features="+avx,+avx2,+fma")
+
+    (call,) = compiled(fn, x, target=avx2).calls
+
+    assert "masked.store" not in call.llvm

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from cinnjax.ir.expr import axis, const
 from cinnjax.ir.loops import (
+    Alloc,
     For,
     Store,
     allocated,
 )
-from cinnjax.transforms.distribute import can_distribute, distribute, fuse
+from cinnjax.transforms.distribute import can_distribute, cut, distribute, fuse
 from tests.transforms.interpreter import assert_equivalent
 from tests.transforms.programs import (
     ORDERED,
@@ -86,3 +87,19 @@ def test_only_whole_loops_of_one_length_fuse():
     assert fuse([counting(4), counting(5)]) is None
     assert fuse([counting(4), Store(array(1)[0], X[0])]) is None
     assert fuse([counting(4), replace(counting(8), span=(const(4), const(8)))]) is None
+
+
+@seeded
+@given(any_loops(PARALLEL), st.integers(0, 3))
+def test_a_cut_gives_each_iteration_its_own_slice_of_a_temporary(loop, count):
+    held, y = array(1), array(loop.trips)
+    first, last = Store(held[0], X[loop.axis] * 3), Store(y[loop.axis], held[0] + 1)
+    loop = replace(loop, body=(Alloc(held), first, *loop.body, last))
+
+    assert_equivalent([loop], cut(loop, 1))
+    assert_equivalent([loop], cut(loop, count) or [loop])
+
+
+def test_a_loop_that_reads_later_iterations_is_not_cut():
+    i, y, z = axis(5), array(5), array(5)
+    assert cut(For(i, (Store(y[i], X[i]), Store(z[i], y[4 - i]))), 1) is None

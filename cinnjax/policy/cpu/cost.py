@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cinnjax.ir.buffers import Buffer
+from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.dtypes import BOOL, F32, INDEX
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.index import volume
-from cinnjax.ir.loops import Binding, Body, Fold, For, Invoke, Stmt, While, loops, statements
+from cinnjax.ir.loops import Binding, Body, Fold, For, Invoke, Stmt, Store, While, loops, statements
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.policy.cpu.packing import SHUFFLED_STRIDE, worth_packing
 from cinnjax.policy.instructions import LIKELY_TRIPS, TABLE_VECTORS, step_weight, weight
@@ -76,7 +76,16 @@ class CostModel:
             total.buffer for s in shared for total in s.fold.accumulators
         }
         each, once = _Count(self, lanes, width, plain).body(loop.body, loop)
-        each += _TRANSPOSE * sum(_transposed_vectors(run, width) for run in tiled)
+        # A run that is changed in place goes through its tile both ways.
+        updated = {
+            x.target.buffer
+            for x in statements(loop.body)
+            if isinstance(x, Store) and x.target in loads([x.value])
+        }
+        each += _TRANSPOSE * sum(
+            _transposed_vectors(run, width) * (1 + (run.is_written and run.buffer in updated))
+            for run in tiled
+        )
         once += sum(found.size * _across_lanes(found.fold, width) for found in shared)
         crowding = _crowding(width * private_bytes(lanes, shared))
         return Cheapest(math.ceil(loop.trips / width) * (each + 1) * crowding + once + _ENTRY, width)

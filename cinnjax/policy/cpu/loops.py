@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.combiners import LONGEST_SUM
 from cinnjax.ir.dtypes import F32
-from cinnjax.ir.loops import Binding, Body, Dependence, For, Stmt, While, only_loop
+from cinnjax.ir.loops import Alloc, Binding, Body, Dependence, For, Stmt, While, only_loop
 from cinnjax.ir.uniformity import Uniformity
 from cinnjax.policy.cpu import packing, vectors
 from cinnjax.policy.cpu.cost import CostModel
 from cinnjax.policy.instructions import traffic, waste
 from cinnjax.policy.plan import Chooser
 from cinnjax.target import Cpu
+from cinnjax.transforms.distribute import cut
 from cinnjax.transforms.owners import Key, find_key
 from cinnjax.transforms.privatise import Shared, shared_folds
 from cinnjax.transforms.split import breakpoints, pieces
@@ -63,6 +65,10 @@ _PAGE_BYTES, _TURNS = 4096, 8
 # A loop is cut where its sources change only if that leaves this share of its cost, in so few pieces.
 _PARTITION_GAIN, _MOST_PIECES = 0.85, 9
 
+# A short loop is distributed if that leaves this share of its cost. A longer one would lose its locality, and
+# it gets at most so many cuts, in a body of so many statements.
+_DISTRIBUTION_GAIN, _SHORT_LOOP, _MOST_CUTS, _SHORT_BODY = 0.7, 256, 3, 64
+
 # A point that other axes move across more than this share of a loop is no place to cut it.
 _WIDEST_EDGE = 1 / 4
 
@@ -97,9 +103,33 @@ class LoopPolicy:
         cuts = breakpoints(loop, _WIDEST_EDGE)
         if not 0 < len(cuts) < _MOST_PIECES:
             return (loop,)
-        cut = pieces(loop, cuts)
-        pays = self.costs.cost(cut) < _PARTITION_GAIN * self.costs.cheapest(loop).cost
-        return cut if self.chooser.whether("partition", pays) else (loop,)
+        parts = pieces(loop, cuts)
+        pays = self.costs.cost(parts) < _PARTITION_GAIN * self.costs.cheapest(loop).cost
+        return parts if self.chooser.whether("partition", pays) else (loop,)
+
+    def distributed(self, loop: For) -> Body:
+        """The loop, or several, if some parts of its body want the lanes along it and others inside it."""
+        is_short = _FEW_CHUNKS <= loop.trips <= _SHORT_LOOP and len(loop.body) <= _SHORT_BODY
+        if not (loop.is_parallel and is_short):
+            return (loop,)
+        parts: Body = (loop,)
+        wide = [
+            isinstance(x, For) and self.costs.cheapest(x).width > 1
+            for x in loop.body
+            if not isinstance(x, Alloc)
+        ]
+        runs = [len([*run]) for _, run in itertools.groupby(wide)]
+        for length in runs[:-1][:_MOST_CUTS]:
+            *done, rest = parts
+            if isinstance(rest, For) and (halves := cut(rest, length)):
+                parts = (*done, *halves)
+            else:
+                break
+        fits = sum(x.buffer.bytes for x in parts if isinstance(x, Alloc)) <= self.cpu.l1_bytes // 2
+        if len(parts) == 1 or not fits:
+            return (loop,)
+        pays = self.costs.cost(parts) < _DISTRIBUTION_GAIN * self.costs.cheapest(loop).cost
+        return parts if self.chooser.whether("distribute", pays) else (loop,)
 
     def shares(self, loop: For, threads: Threads) -> bool:
         least = _WORTH_WAKING if threads is Threads.ASLEEP else _WORTH_SHARING

@@ -24,6 +24,10 @@ _MOST_VECTORS, _SHORT_CODE = 4, 40
 # Code size, in instructions, that interleaving vectors and a separate tail may each lead to.
 _INTERLEAVED_SIZE, _TAIL_SIZE = 700, 160
 
+# Without mask registers, a masked access takes about so many instructions for each lane. A tail gets code of
+# its own if masks on every tile would add more than this share.
+_MASKED_ACCESS, _MASKING_SHARE = 2, 1 / 4
+
 # The instructions for each lane of a gather.
 _GATHER_SIZE = 3
 
@@ -75,5 +79,20 @@ def tiling(chooser: Chooser, loop: For, width: int, is_shared: bool, cpu: Cpu) -
     if Tail.OVERLAPS in tails and not is_wasteful(vectors):
         tail = Tail.OVERLAPS
     else:
-        tail = Tail.OWN_CODE if vectors * code <= _TAIL_SIZE else Tail.MASKED
+        masks_are_dear = _masking(loop, lanes, width, cpu) > _MASKING_SHARE * code
+        room = _INTERLEAVED_SIZE if masks_are_dear else _TAIL_SIZE
+        tail = Tail.OWN_CODE if vectors * code <= room else Tail.MASKED
     return Tiling(vectors * width, width, Tail(chooser.choose("tail", tail, tails)))
+
+
+def _masking(loop: For, lanes: Uniformity, width: int, cpu: Cpu) -> float:
+    """The instructions that masks add to each vector. AVX masks a plain load of whole words for nothing."""
+    if cpu.has("avx512bw"):
+        return 0
+    count = 0
+    for buffer, offsets in loop.accesses.items():
+        if buffer not in lanes.private:
+            is_free = cpu.has("avx") and buffer not in loop.writes and buffer.dtype.bytes >= 4
+            addresses = [lanes.address(offset) for offset in offsets if lanes.varies(offset)]
+            count += sum(not (is_free and at.stride == 1) for at in addresses)
+    return _MASKED_ACCESS * width * count
