@@ -35,18 +35,22 @@ def parse(arguments):
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="also save the table")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also save a chart (needs matplotlib)")
     options = parser.parse_args(arguments)
-    if not 0 < options.size < math.inf:
-        parser.error(f"--size must be a positive number, not {options.size}")
-    if unmatched := [word for word in options.words if not programs.names([word], programs.FAMILIES)]:
-        known = ", ".join(programs.names(families=programs.FAMILIES))
-        parser.error(f"no program's name contains {unmatched[0]!r}; they are {known}")
-    # Found out now, and not after the whole run.
-    for path in filter(None, (options.markdown, options.chart)):
-        if not path.parent.is_dir():
-            parser.error(f"cannot write {path}: there is no folder {path.parent}")
+    check_options(parser, options, programs.FAMILIES, options.markdown, options.chart)
     if options.chart and importlib.util.find_spec("matplotlib") is None:
         parser.error("--chart needs matplotlib")
     return options
+
+
+def check_options(parser, options, families, *outputs):
+    """Ends the command now, and not after the whole run, if its size, words or outputs' paths are bad."""
+    if not 0 < options.size < math.inf:
+        parser.error(f"--size must be a positive number, not {options.size}")
+    if unmatched := [word for word in options.words if not programs.names([word], families)]:
+        known = ", ".join(programs.names(families=families))
+        parser.error(f"no program's name contains {unmatched[0]!r}; they are {known}")
+    for path in filter(None, outputs):
+        if not path.parent.is_dir():
+            parser.error(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def main(arguments=None):
@@ -57,7 +61,7 @@ def main(arguments=None):
     for compiler in (jax.jit, cinnjax.fuse):  # Each pays for its imports before any first call is timed.
         compiler(lambda x: x / x.sum(0))(np.ones((300, 300), np.float32))
 
-    caption = views.setting(options.size, with_torch)
+    caption = views.setting(options.size, ["torch"] * with_torch)
     print(caption)
     for family in programs.LIBRARIES:
         if missing := programs.missing_libraries(family):

@@ -18,6 +18,9 @@ TOLERANCE = {"float64": 1e-6, "float32": 5e-4, "float16": 1e-2, "bfloat16": 1e-2
 _FLIPS = 1e-3
 _PEER_TOLERANCE = 1e-2
 
+# A peer that takes longer, as on bfloat16 that the host lacks, is timed by one call.
+_LONG_CALL_SECONDS = 1
+
 # A smaller copy times the call, and not the memory.
 _LEAST_COPY_BYTES = 1 << 20
 
@@ -41,17 +44,28 @@ class Result:
 def run(name, size=1.0, seed=0, peers=None):
     """Measures one program. `peers` is the `torch_peer` module, where PyTorch is wanted."""
     with programs.built(name, size, seed) as (fn, host_args):
-        jax.clear_caches()  # Or earlier programs' code and arrays would pile up.
-        race = Race(fn, host_args, {})
-        timed = race.run(seconds=0.3)
-        if timed.speedup < 1.2:  # A near tie needs more rounds to rise above the noise.
-            timed = race.run(seconds=1.5)
-        expected = race.jit.result
-        torch = _peer_seconds(peers, name, host_args, expected) if peers and name in peers.PEERS else None
-        copy = _copy_seconds(
-            sum(leaf.nbytes for leaf in jax.tree.leaves(jax.device_put((host_args, expected))))
-        )
+        race, timed = raced(fn, host_args)
+        expected, torch = race.jit.result, None
+        if peers and name in peers.PEERS:
+            call = peers.compiled_call(name, host_args)
+            torch = peer_seconds(f"PyTorch's {name}", call, peers.to_numpy, expected, _PEER_TOLERANCE)
+        copy = _copy_seconds(bytes_held(host_args, expected))
         return Result(name, timed.jit, timed.fused, torch, copy, agree(race.fused.result, expected))
+
+
+def raced(fn, args):
+    """Both sides, which keep their results, and their times."""
+    jax.clear_caches()  # Or earlier programs' code and arrays would pile up.
+    race = Race(fn, args, {})
+    timed = race.run(seconds=0.3)
+    # A near tie needs more rounds to rise above the noise.
+    return race, race.run(seconds=1.5) if timed.speedup < 1.2 else timed
+
+
+def bytes_held(*trees):
+    return sum(
+        leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(lambda *x: x, *trees))
+    )
 
 
 def agree(actual, expected):
@@ -84,11 +98,12 @@ def _seconds(call, budget):
     return statistics.median(rounds)
 
 
-def _peer_seconds(peers, name, args, expected):
-    call = peers.compiled_call(name, args)
-    if (error := relative_error(peers.to_numpy(call()), expected)) > _PEER_TOLERANCE:
-        raise RuntimeError(f"{name}: PyTorch's result differs from jax.jit's by {error:.0e}")
-    seconds = _seconds(call, 0.15)
+def peer_seconds(label, call, to_numpy, expected, tolerance, budget=0.15):
+    """The time of another framework's `call`. If its results differ, it is not the same program."""
+    if (error := relative_error(to_numpy(call()), expected)) > tolerance:
+        raise RuntimeError(f"the result of {label} is off by {error:.0e}")
+    once = timing.timed(call)()
+    seconds = once if once > _LONG_CALL_SECONDS else _seconds(call, budget)
     time.sleep(0.05)  # Its threads spin for a while, and would slow whatever is timed next.
     return seconds
 

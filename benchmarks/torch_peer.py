@@ -136,13 +136,7 @@ def compiled_call(name, args):
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     if device == "cuda":
         torch.set_default_device(device)
-
-    def tensor(array):
-        if array.dtype.name == "bfloat16":
-            return torch.from_numpy(array.astype(np.float32)).to(device, torch.bfloat16)
-        return torch.from_numpy(array).to(device)
-
-    compiled, tensors = torch.compile(PEERS[name]), jax.tree.map(tensor, args)
+    compiled, tensors = torch.compile(PEERS[name]), to_torch(args, device)
 
     def call():
         results = compiled(*tensors)
@@ -151,6 +145,15 @@ def compiled_call(name, args):
         return results
 
     return call
+
+
+def to_torch(arrays, device="cpu"):
+    def tensor(array):
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.astype(np.float32)).to(device, torch.bfloat16)
+        return torch.from_numpy(np.asarray(array)).to(device)
+
+    return jax.tree.map(tensor, arrays)
 
 
 def to_numpy(results):

@@ -46,22 +46,22 @@ def cells(result):
     )
 
 
-def line(row):
+def line(row, headings=HEADINGS):
     name, *figures = row
     padded = (
-        figure.rjust(max(7, len(heading))) for figure, heading in zip(figures, HEADINGS[1:], strict=True)
+        figure.rjust(max(7, len(heading))) for figure, heading in zip(figures, headings[1:], strict=True)
     )
     return "  ".join([name.ljust(_NAME_WIDTH), *padded])
 
 
-def setting(size, with_torch):
+def setting(size, peers=()):
     """The hardware and versions that the figures belong to."""
     if jax.default_backend() == "cpu":
         cpu = machine.host()
         hardware = f"CPU {cpu.model}, {cpu.threads} threads, {cpu.vector_bits}-bit vectors"
     else:
         hardware = jax.devices()[0].device_kind
-    packages = ["jax", "llvmlite", *["torch"] * with_torch]
+    packages = ["jax", "llvmlite", *peers]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return f"{hardware}; {versions}; size {size:g}"
 
@@ -89,11 +89,14 @@ def summary(results):
     return lines
 
 
+def table(headings, rows):
+    rows = [headings, ("---", *["--:"] * (len(headings) - 1)), *rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
 def markdown(results, caption):
-    rows = [HEADINGS, ("---", *["--:"] * (len(HEADINGS) - 1)), *map(cells, results)]
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     points = "\n".join(f"- {point}" for point in summary(results))
-    return f"{caption}\n\n{points}\n\n{table}\n\n{_LEGEND}\n"
+    return f"{caption}\n\n{points}\n\n{table(HEADINGS, map(cells, results))}\n\n{_LEGEND}\n"
 
 
 def save_chart(results, caption, path):

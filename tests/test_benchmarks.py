@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import measure, programs
+from benchmarks import measure, nets, programs
 from benchmarks.__main__ import main
 from cinnjax import api
+from cinnjax.report import roofline
 from tests.support import run_natively
 
 
@@ -56,3 +57,26 @@ def test_bad_arguments_are_named(arguments, cause, capsys, monkeypatch):
         main(arguments)
 
     assert cause in capsys.readouterr().err
+
+
+def test_a_networks_least_times_count_each_product_and_array(monkeypatch):
+    def fn(x, w):
+        y = jax.lax.scan(lambda x, _: (jax.nn.relu(jax.jit(jax.lax.dot)(x, w)), None), x, length=3)[0]
+        return y.astype("bfloat16") @ w[:, :2].astype("bfloat16")
+
+    args = np.ones((4, 8), np.float32), np.ones((8, 8), np.float32)
+    monkeypatch.setitem(programs.BUILDERS, "nets/tiny", lambda rng, size: (fn, args))
+    monkeypatch.setattr(nets, "_product_rate", lambda dtype: 1 / dtype.itemsize)
+    monkeypatch.setattr(roofline, "peak", lambda: roofline.Peak(1, 2))
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+
+    result = nets.run("nets/tiny", 1, peers=[])
+
+    assert result.product_seconds == 3 * (2 * 4 * 8 * 8) * 4 + (2 * 4 * 8 * 2) * 2
+    assert result.memory_seconds == (4 * 32 + 4 * 64 + 2 * 8) / 2
+    assert dict(zip(nets.HEADINGS, result.cells(), strict=True))["result"] == "ok"
+
+
+def test_a_peer_with_another_result_is_not_timed():
+    with pytest.raises(RuntimeError, match="the peer is off by 1e-02"):
+        measure.peer_seconds("the peer", lambda: [np.float32(1.01)], list, np.float32(1), 5e-4)

@@ -12,11 +12,12 @@ from benchmarks.programs.common import BUILDERS
 QUICK = "rows pointwise reduce index loops models reported fields mixed losses libraries".split()
 """The families that tests and the hunt draw on. The others take long to compile or to import."""
 
-FAMILIES = [*QUICK, "routines", "science", "applications"]
+FAMILIES = [*QUICK, "routines", "nets", "science", "applications"]
 
 # The modules that each family needs. An extra of the same name installs them.
 LIBRARIES = {
     "libraries": "blackjax diffrax flax optax",
+    "nets": "flax keras optax",
     "science": "diffrax dynamax dynamiqs exponax interpax lineax mujoco numpyro optimistix ott pgx tinygp",
     "applications": "distrax e3nn_jax evosax gymnax jax_cfd jraph quadax rlax",
 }

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
+from jax.typing import DTypeLike
 
 from cinnjax.jax_ir import catalogue, jaxprs
 from cinnjax.jax_ir.jaxprs import elements, shape, size_in_bytes
@@ -31,13 +33,31 @@ class Peak:
 @functools.cache
 def peak() -> Peak:
     """XLA's large product, and its pass over a large array. A stored figure might be a busy machine's."""
+    return Peak(product_rate(jnp.float32), _bandwidth())
+
+
+def product_rate(dtype: DTypeLike) -> float:
+    """The operations a second of XLA's large product of this type."""
+    with _on_cpu():
+        square, product = jnp.ones((_SIDE, _SIDE), dtype), jax.jit(lambda x: x @ x)
+        return 2 * _SIDE**3 / _least_seconds(lambda: product(square).block_until_ready())
+
+
+def _bandwidth() -> float:
+    with _on_cpu():
+        stream, add = [jnp.ones(_STREAM_BYTES // 4, jnp.float32)], jax.jit(lambda x: x + 1, donate_argnums=0)
+        seconds = _least_seconds(lambda: stream.append(add(stream.pop()).block_until_ready()))
+    return 2 * _STREAM_BYTES / seconds
+
+
+@contextlib.contextmanager
+def _on_cpu() -> Iterator[None]:
     with jax.default_device(jax.devices("cpu")[0]), jax.set_mesh(None):
-        square, stream = jnp.ones((_SIDE, _SIDE), jnp.float32), [jnp.ones(_STREAM_BYTES // 4, jnp.float32)]
-        product, increment = jax.jit(lambda x: x @ x), jax.jit(lambda x: x + 1, donate_argnums=0)
-        multiply = timing.timed(lambda: product(square).block_until_ready())
-        move = timing.timed(lambda: stream.append(increment(stream.pop()).block_until_ready()))
-        seconds = [min(call() for _ in range(_TRIES)) for call in (multiply, move)]
-    return Peak(2 * _SIDE**3 / seconds[0], 2 * _STREAM_BYTES / seconds[1])
+        yield
+
+
+def _least_seconds(call: Callable[[], object]) -> float:
+    return min(timing.timed(call)() for _ in range(_TRIES))
 
 
 def flops(eqn: JaxprEqn) -> float:
