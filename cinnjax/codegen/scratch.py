@@ -1,4 +1,4 @@
-"""Lays out buffers in scratch memory and in outputs not yet written, and reuses the room of those done with."""
+"""Lays out buffers in scratch memory and in outputs not yet written, and reuses the room of dead ones."""
 
 from __future__ import annotations
 

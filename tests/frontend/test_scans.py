@@ -32,6 +32,19 @@ def test_a_stack_of_an_invariant_is_a_broadcast_and_the_next_scan_reads_it_once(
     assert (7, 72) not in {x.aval.shape for eqn in scans(fn, W, XS) for x in (*eqn.invars, *eqn.outvars)}
 
 
+DRAWS = {
+    "random": lambda w: lax.rng_uniform(w, w + 1, ()),
+    "random, of constants": lambda w: w + lax.rng_uniform(0.0, 1.0, ()),
+    "random, in a loop": lambda w: lax.fori_loop(0, 2, lambda _, x: x + lax.rng_uniform(w, w + 1, ()), w),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_from_xlas_own_generator_is_made_on_every_trip(name):
+    fn = lambda w, xs: lax.scan(lambda h, x: (h * 2 + x, DRAWS[name](w)), xs[0], xs)
+    assert len({*run_natively(fn, W[0, 0], XS)[1].tolist()}) == len(XS)
+
+
 def recurrence(u, w, xs):
     def step(h, x):
         a, b = jnp.split(h @ jnp.concatenate([u, w], 1), 2, -1)

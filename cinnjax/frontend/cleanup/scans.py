@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from cinnjax.frontend.cleanup.equality import Keys
 from cinnjax.jax_ir import compat, jaxprs
 from cinnjax.jax_ir.compat import Atom, Jaxpr
 from cinnjax.jax_ir.jaxprs import shape, size_in_bytes, variables
@@ -116,7 +117,7 @@ class _Scan:
 
     def stack_nothing_invariant(self, repeated: dict[Var, Atom]) -> list[JaxprEqn]:
         """for t: ys[t] = f(w)    ->    y = f(w); ys = broadcast(y)"""
-        known = jaxprs.determined_by(self.eqns, [*self.constants])
+        known = self.invariants()
         same = {stack: x for stack, x in self.stacks.items() if isinstance(x, Var) and x in known}
         values, inputs = [*same.values()], [*self.constants]
         before, outer = jaxprs.copied(
@@ -135,6 +136,13 @@ class _Scan:
         renamed: dict[Var, Atom] = {var: new for var, (new, _) in moved.items()}
         self.eqns = [eqn.replace(jaxprs.substituted(eqn.invars, renamed)) for eqn in self.eqns]
         return before
+
+    def invariants(self) -> set[Var]:
+        """Of what the stacks are made from. `rng_uniform` has no effect, and yet differs from trip to trip."""
+        inputs, keys = [*self.constants], Keys()
+        alike = jaxprs.determined_by(self.eqns, inputs).intersection(variables(self.stacks.values()))
+        repeatable = [eqn for eqn in jaxprs.live(self.eqns, alike) if keys.equation(eqn) is not None]
+        return jaxprs.determined_by(repeatable, inputs)
 
     def multiply_afterwards(self) -> list[JaxprEqn]:
         """for t: s += a[t] @ b[t]    ->    s += einsum("tik,tkj->ij", a, b)
