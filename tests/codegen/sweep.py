@@ -28,6 +28,7 @@ HOSTS = {
     for triple, features, vector_bits, models in [
         (_X86, _AVX512 + ",+avx512vnni,+avx512bf16", 512, "znver4 znver5 sapphirerapids"),
         (_X86, _AVX512, 512, "skylake-avx512"),
+        (_X86, _AVX2 + ",+avxvnni", 256, "alderlake"),
         (_X86, _AVX2, 256, "haswell znver3"),
         (_ARM, "", 128, "generic neoverse-n1 neoverse-v2"),
         (_MAC, "", 128, "apple-m1"),

@@ -157,7 +157,12 @@ def test_dot_instructions_and_their_stand_ins_are_exact_over_a_bytes_whole_range
 
 @pytest.mark.parametrize(
     "host, dtype, instruction",
-    [("znver4", "bfloat16", "vdpbf16ps"), ("znver4", "int8", "vpdpbusd"), ("haswell", "int8", "vpmaddwd")],
+    [
+        ("znver4", "bfloat16", "vdpbf16ps"),
+        ("znver4", "int8", "vpdpbusd"),
+        ("alderlake", "int8", "{vex}\tvpdpbusd"),
+        ("haswell", "int8", "vpmaddwd"),
+    ],
 )
 def test_a_host_gets_its_dot_instructions(host, dtype, instruction):
     x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(8, 64), (64, 100)])
