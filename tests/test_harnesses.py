@@ -32,6 +32,20 @@ def assert_agree(got, want):
     np.testing.assert_allclose(got, want, tolerance, tolerance * largest / 8)
 
 
+def determined(harness, results):
+    """JAX leaves open the signs of eigenvectors and singular vectors, and the ties of an unstable sort."""
+    results = jax.tree.leaves(results)
+    if harness.group_name == "eigh":
+        vectors, values = map(np.asarray, results)
+        return [values, vectors * values[..., None, :] @ vectors.conj().mT]
+    if harness.group_name == "svd" and len(results) == 3:
+        values, u, vt = map(np.asarray, results)
+        return [values, u[..., : values.shape[-1]] * values[..., None, :] @ vt[..., : values.shape[-1], :]]
+    if harness.group_name == "sort" and not harness.params["is_stable"]:
+        return results[: harness.params["num_keys"]]
+    return results
+
+
 def runs_on_our_kernels(harness):
     """None if `jax.jit` cannot run it either."""
     args = harness.dyn_args_maker(np.random.RandomState(0))
@@ -40,7 +54,7 @@ def runs_on_our_kernels(harness):
     except Exception:
         return None
     lowered = lower_natively(harness.dyn_fun, *args)
-    jax.tree.map(assert_agree, lowered.compile()(*args), want)
+    jax.tree.map(assert_agree, determined(harness, lowered.compile()(*args)), determined(harness, want))
     return "custom_call @cinnjax" in lowered.as_text()
 
 

@@ -36,7 +36,7 @@ _ITERATIVE_GAIN = 1.4
 _COMPLEX_ROW = 2.5
 
 # Each of OpenBLAS's own threads needs so many multiply-adds, and the gain is this power of their number.
-_THREAD_MULTIPLIES, _SCALING = 1 << 21, 0.6
+_THREAD_MULTIPLIES, _SCALING = 1 << 23, 0.6
 
 # Jacobi's method takes about so many sweeps, and one more each time that the side doubles.
 _SWEEPS = 2
@@ -81,7 +81,11 @@ def work(eqn: JaxprEqn, cpu: Cpu | None) -> Work:
     ours = (
         _in_kernel(use, threads) if cpu and calls_library(use) else _in_lanes(problem, use.items, use.dtype)
     )
-    theirs = problem if compat.has_own_lapack() or use.items >= _LANES else _in_openblas(problem, threads)
+    theirs = problem
+    if use.items < _LANES and not compat.has_own_lapack():  # XLA calls the very routine that we would
+        rows, elements = (RATES[f"lapack_{x}"][0] / RATES[f"library_{x}"][1] for x in ("row", "element"))
+        theirs = problem._replace(rows=rows * problem.rows, elements=elements * problem.elements)
+        theirs = _in_pieces(theirs, use) if use.name == "triangular_solve" else _in_openblas(theirs, threads)
     return {"kernel": 1} | ours | _in_library(theirs, use.items, use.dtype)
 
 
@@ -107,10 +111,7 @@ def _in_kernel(use: Use, threads: int = 1) -> Work:
     if use.name == "svd" and use.params["compute_uv"] and use.params["full_matrices"] and n < m:
         problem = _together(problem, _reflections(n, m, n), _reflections(n, m, m))  # for the convention
     if use.name == "triangular_solve":
-        pieces = lapack.solve_pieces(n, math.prod(use.operands[1].shape[-2:]) // n, use.items)
-        problem = problem._replace(
-            blocked=problem.blocked / min(pieces, _BATCH_GAIN if use.items == 1 else 1)
-        )
+        problem = _in_pieces(problem, use)
     elif lapack.is_threaded(problem.blocked + problem.unblocked, use.items):
         problem = _in_openblas(problem, threads)
     if use.dtype.kind == "c":
@@ -119,8 +120,15 @@ def _in_kernel(use: Use, threads: int = 1) -> Work:
     return {unit.replace("library", "lapack"): count for unit, count in found.items()}
 
 
+def _in_pieces(problem: _Problem, use: Use) -> _Problem:
+    """The multiply-adds that are left for one thread, where several share a solve's right-hand sides."""
+    side = use.operands[0].shape[-1]
+    pieces = lapack.solve_pieces(side, math.prod(use.operands[1].shape[-2:]) // max(side, 1), use.items)
+    return problem._replace(blocked=problem.blocked / min(pieces, _BATCH_GAIN if use.items == 1 else 1))
+
+
 def _in_openblas(problem: _Problem, threads: int) -> _Problem:
-    """The multiply-adds that are left for one thread, where it shares a call among its own."""
+    """The same where OpenBLAS shares a factorisation among its own threads."""
     used = min(threads, (problem.blocked + problem.unblocked) / _THREAD_MULTIPLIES)
     gain = max(1, used) ** _SCALING
     return problem._replace(blocked=problem.blocked / gain, unblocked=problem.unblocked / gain)
