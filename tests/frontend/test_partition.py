@@ -80,7 +80,7 @@ REFUSED = {
         array(8, 512, 28, 28),
         array(512, 512, 3, 3),
     ),
-    "cholesky": ("cholesky", "a large matrix", jnp.linalg.cholesky, array(1500, 1500)),
+    "eigh": ("eigh", "a large matrix", lax.linalg.eigh, array(64, 100, 100)),
     "fft": ("fft", "library call", jnp.fft.fft, array(8)),
     "callback": ("pure_callback", "callback", callback, array(3)),
     "complex": ("tanh", "complex numbers", jnp.tanh, array(3, dtype=np.complex64)),
