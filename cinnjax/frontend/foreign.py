@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from cinnjax.jax_ir import compat
+from cinnjax.jax_ir import compat, jaxprs
 from cinnjax.options import Options
 
 
@@ -32,10 +32,8 @@ def insides(eqn: JaxprEqn, options: Options, platform: str) -> compat.Jaxpr | No
     except Exception:
         # It may need a mesh. If it is simply broken, JAX will say so when it lowers it.
         return None
-    types = [
-        [(aval.shape, aval.dtype) for aval in side]
-        for side in (jaxpr.out_avals, [v.aval for v in eqn.outvars])
-    ]
+    made = compat.opened(jaxpr)[0].outvars
+    types = [[(jaxprs.shape(x), jaxprs.dtype(x)) for x in side] for side in (made, eqn.outvars)]
     is_plain = not (jaxpr.effects or eqn.effects or jaxpr.is_high) and len(jaxpr.in_avals) == len(eqn.invars)
     return jaxpr if is_plain and types[0] == types[1] else None
 

@@ -55,7 +55,7 @@ def eigh(a: Array, *, lower: bool, **_: Any) -> list[Array]:
     """Two-sided: rotates rows and columns until the matrix is diagonal. Reads only the given triangle."""
     row, column = positions(a, ROW), positions(a, COLUMN)
     matrix, unit = _scaled(widened(jnp.where(row >= column if lower else row <= column, a, a.mT)))
-    tolerance = 2 * float(jnp.finfo(matrix.dtype).eps)
+    tolerance = 2 * float(np.finfo(matrix.dtype).eps)
 
     def rotate(matrix: Array, p: Any, q: Any) -> tuple[Array, _Rotation]:
         rows = line(matrix, p, ROW), line(matrix, q, ROW)
@@ -80,7 +80,7 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, **_: Any) -> list[Ar
     """
     is_tall = a.shape[ROW] >= a.shape[COLUMN]
     columns, unit = _scaled(widened(a.mT if is_tall else a))
-    tolerance = (1 + math.sqrt(columns.shape[COLUMN])) * float(jnp.finfo(columns.dtype).eps)
+    tolerance = (1 + math.sqrt(columns.shape[COLUMN])) * float(np.finfo(columns.dtype).eps)
 
     def rotate(columns: Array, p: Any, q: Any) -> tuple[Array, _Rotation]:
         x, y = line(columns, p, ROW), line(columns, q, ROW)
@@ -147,7 +147,7 @@ def _diagonal(a: Array) -> Array:
 
 def _are_coupled(first: Array, second: Array, coupling: Array, tolerance: float) -> Array:
     """Relative to the pair's own size, which keeps the small values of a graded matrix accurate."""
-    negligible = float(jnp.finfo(coupling.dtype).eps) ** 4 * _SIZE**2
+    negligible = float(np.finfo(coupling.dtype).eps) ** 4 * _SIZE**2
     return coupling * coupling > tolerance**2 * jnp.abs(first * second) + negligible**2
 
 

@@ -82,7 +82,7 @@ def magnitude(x: Array) -> Array:
 
 def power_of_two(size: Array) -> Array:
     """One near `size` whose reciprocal is normal too. To scale by it rounds nothing."""
-    info, bits = jnp.finfo(size.dtype), np.dtype(f"uint{8 * size.dtype.itemsize}")
+    info, bits = np.finfo(size.dtype), np.dtype(f"uint{8 * size.dtype.itemsize}")
     exponent = lax.bitcast_convert_type(size, bits) & np.array(np.inf, size.dtype).view(bits)
     return jnp.clip(lax.bitcast_convert_type(exponent, size.dtype), info.tiny, 1 / info.tiny)
 

@@ -87,7 +87,7 @@ def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
     return repeat(range(pivots.shape[-1])[::-1], step, final)
 
 
-def tridiagonal_solve(below: Array, diagonal: Array, above: Array, b: Array, **_: Any) -> Array:
+def tridiagonal_solve(below: Array, diagonal: Array, above: Array, b: Array, **params: Any) -> Array:
     """As LAPACK's `gtsv`: all NaN if a pivot is zero. A swap gives the upper factor a third diagonal.
 
     Both sweeps run one row late, from a first row of the identity, so that neither has a special end.
@@ -115,5 +115,6 @@ def tridiagonal_solve(below: Array, diagonal: Array, above: Array, b: Array, **_
     start: _Arrays = zero + 1, zero, jnp.zeros_like(rows[3][0]), zero != 0
     (pivot, _, given, is_singular), upper = lax.scan(eliminate, start, rows)
     last = jnp.where(is_singular | (pivot == 0), np.nan, given) / pivot
-    x = lax.scan(substitute, (last, jnp.zeros_like(last)), upper, reverse=True)[1]
+    start = last, jnp.zeros_like(last)
+    x = lax.scan(substitute, start, upper, reverse=True)[1]
     return jnp.moveaxis(x, 0, ROW).astype(b.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from jax import Array
 
@@ -14,5 +14,4 @@ def bcsr_dot_general(
     from jax.experimental import sparse
 
     matrix = sparse.BCSR((values, columns, starts), shape=lhs_spinfo.shape).to_bcoo()
-    product: Array = sparse.bcoo_dot_general(matrix, dense, **params)
-    return product
+    return cast(Array, sparse.bcoo_dot_general(matrix, dense, **params))
