@@ -108,13 +108,12 @@ def tridiagonal_solve(below: Array, diagonal: Array, above: Array, b: Array, **p
         rest = [x - other[0] / top[0] * y for x, y in zip(other[1:], top[1:], strict=True)]
         return (*rest, is_singular | (top[0] == 0)), top
 
-    def substitute(state: _Arrays, row: _Arrays) -> tuple[_Arrays, Array]:
+    def substitute(state: tuple[Array, Array], row: _Arrays) -> tuple[tuple[Array, Array], Array]:
         (x, after), (pivot, second, third, given) = state, row
         return ((given - third * after - second * x) / pivot, x), x
 
     start: _Arrays = zero + 1, zero, jnp.zeros_like(rows[3][0]), zero != 0
     (pivot, _, given, is_singular), upper = lax.scan(eliminate, start, rows)
     last = jnp.where(is_singular | (pivot == 0), np.nan, given) / pivot
-    start = last, jnp.zeros_like(last)
-    x = lax.scan(substitute, start, upper, reverse=True)[1]
+    x = lax.scan(substitute, (last, jnp.zeros_like(last)), upper, reverse=True)[1]
     return jnp.moveaxis(x, 0, ROW).astype(b.dtype)
