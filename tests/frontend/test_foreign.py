@@ -99,3 +99,9 @@ def sparse_matvec(kind):
 def test_products_for_which_xla_is_slow_are_taken(program):
     partition = partition_of(*program)
     assert not partition.refusals and [group.estimate("cpu").pays for group in partition.groups] == [True]
+
+
+def test_a_compressed_matrix_times_a_wide_one_stays_with_xla():
+    fn, x, *parts = sparse_matvec(sparse.BCSR)
+    groups = partition_of(fn, jax.ShapeDtypeStruct((*x.shape, 16), x.dtype), *parts).groups
+    assert not any(group.estimate("cpu").pays for group in groups)

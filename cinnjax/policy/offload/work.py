@@ -84,7 +84,9 @@ def _sparse_product(eqn: JaxprEqn) -> Work:
     entries, (_, contracted) = elements(eqn.invars[0]), eqn.params["dimension_numbers"][0]
     columns = math.prod(n for d, n in enumerate(shape(eqn.invars[3])) if d not in contracted)
     words = max(1, jaxprs.dtype(eqn.outvars[0]).itemsize / 4)
-    return {"kernel": 1, "sparse_entry": entries, "sparse_word": entries * columns * words}
+    work: Work = {"kernel": 1, "sparse_entry": entries, "sparse_word": entries * columns * words}
+    # XLA's routine is several times slower if a dense row does not fill a vector.
+    return work | {"narrow_sparse_entry": entries * (columns < _LANES)}
 
 
 def _pass(eqn: JaxprEqn) -> Work:
