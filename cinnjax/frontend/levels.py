@@ -19,7 +19,8 @@ from cinnjax.policy.partition import SINKING_GROWTH
 class Node:
     """`operands` are the positions of earlier nodes. `size` is that of the node's results, in bytes.
 
-    `equations` counts those in the bodies of a loop or branch too.
+    `equations` counts those in the bodies of a loop or branch too. Nodes that do the same to arrays of the
+    same types have the same `form`.
     """
 
     supported: bool
@@ -27,6 +28,8 @@ class Node:
     size: int = 0
     is_result: bool = False
     equations: int = 1
+    form: int = 0
+    seconds: float = 0
 
 
 def assign(nodes: Sequence[Node]) -> list[int]:

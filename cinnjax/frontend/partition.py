@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from jax.extend.core import JaxprEqn, Var
 
-from cinnjax.frontend import donation, layouts, levels, loops, roles, split
+from cinnjax.frontend import donation, layouts, levels, loops, roles, split, support
 from cinnjax.frontend.cleanup import clean_up
+from cinnjax.frontend.cleanup.equality import Keys
 from cinnjax.frontend.flatten import flatten
 from cinnjax.frontend.group import Group, Partition
 from cinnjax.frontend.site import Site, Survey
 from cinnjax.jax_ir import compat, jaxprs
 from cinnjax.jax_ir.compat import Jaxpr
-from cinnjax.jax_ir.jaxprs import variables
+from cinnjax.jax_ir.jaxprs import dtype, shape, variables
 from cinnjax.options import Options, options_in
+from cinnjax.policy.offload.decision import price
 from cinnjax.policy.offload.surroundings import Neighbours
+from cinnjax.policy.partition import SAVED_EQUATIONS
 
 
 def partition(
@@ -40,7 +44,7 @@ def _partition(
 ) -> Partition:
     flat, role = _with_roles(flat, options, platform, site, devices)
     jaxpr, _ = compat.opened(flat)
-    drafts = _drafts(jaxpr.eqns, variables(jaxpr.outvars), role, _levels(flat, role))
+    drafts = _drafts(jaxpr.eqns, variables(jaxpr.outvars), role, _levels(flat, role, platform))
     dying = donation.dying_inputs(drafts, variables(jaxpr.outvars), {jaxpr.invars[n] for n in site.donated})
     survey = Survey(flat, site, platform, lambda eqn: eqn in role.refused and eqn not in role.free)
     ours = {var for step in drafts if isinstance(step, donation.Draft) for var in step.outputs}
@@ -52,7 +56,10 @@ def _partition(
         if isinstance(step, donation.Draft):
             parts = step.equations, step.inputs, step.outputs
             by_columns = frozenset(columns.intersection((*step.inputs, *step.outputs)))
-            flags = tuple(v in dying[step] and layouts.may_overwrite(v, by_columns) for v in step.inputs)
+            # A flag that no result can use would keep equal pieces from sharing their code.
+            wanted = {(shape(v), dtype(v)) for v in step.outputs}
+            usable = {v for v in dying[step] if (shape(v), dtype(v)) in wanted}
+            flags = tuple(v in usable and layouts.may_overwrite(v, by_columns) for v in step.inputs)
             # The estimate is for one shard, and the neighbours' sizes are not.
             neighbours = survey.of_group(*parts) if devices == 1 else Neighbours()
             steps.append(
@@ -85,7 +92,7 @@ def _with_roles(
     return flat, roles.assign(flat, options, platform, devices, site)
 
 
-def _levels(flat: Jaxpr, role: roles.Roles) -> dict[JaxprEqn, tuple[int, int]]:
+def _levels(flat: Jaxpr, role: roles.Roles, platform: str) -> dict[JaxprEqn, tuple[int, int]]:
     """The level and piece of each equation. A rematerialised one has that of XLA's copy."""
     jaxpr, _ = compat.opened(flat)
     results = set(variables(jaxpr.outvars))
@@ -93,6 +100,8 @@ def _levels(flat: Jaxpr, role: roles.Roles) -> dict[JaxprEqn, tuple[int, int]]:
     # What is rematerialised is no node: its users depend directly on what it is made from.
     origins: dict[Var, tuple[int, ...]] = {var: (n,) for n, var in enumerate(jaxpr.invars)}
     last_effect: tuple[int, ...] = ()
+    keys, forms, meter = Keys(), dict[Hashable, int](), support.meter(platform)
+    may_repeat = jaxprs.count(role.members) > 2 * SAVED_EQUATIONS
     for eqn in jaxpr.eqns:
         operands = tuple({n for var in variables(eqn.invars) for n in origins[var]})
         if eqn not in role.rematerialised:
@@ -100,7 +109,11 @@ def _levels(flat: Jaxpr, role: roles.Roles) -> dict[JaxprEqn, tuple[int, int]]:
                 operands, last_effect = operands + last_effect, (len(nodes),)
             size = sum(map(jaxprs.size_in_bytes, eqn.outvars))
             is_result = not results.isdisjoint(eqn.outvars)
-            nodes.append(levels.Node(eqn in role.members, operands, size, is_result, jaxprs.count([eqn])))
+            node = levels.Node(eqn in role.members, operands, size, is_result, jaxprs.count([eqn]))
+            if node.supported and may_repeat:
+                form = forms.setdefault(keys.equation(eqn, lambda var: var.aval) or eqn, len(forms))
+                node = replace(node, form=form, seconds=price(meter.total([eqn])).ours)
+            nodes.append(node)
             operands = (len(nodes) - 1,)
         origins.update(dict.fromkeys(eqn.outvars, operands))
 
@@ -135,8 +148,9 @@ def _drafts(
     for (level, piece), positions in sorted(by_level.items(), reverse=True):
         here = [eqns[i] for i in positions]
         if level % 2:
-            copied = jaxprs.ancestors((atom for eqn in here for atom in eqn.invars), copyable.get, eqns)
-            equations = tuple(eqns[i] for i in sorted(copied.union(positions)))
+            # A copy comes just before its first use, so that equal pieces have their equations in one order.
+            needs = (sorted(jaxprs.ancestors(eqns[i].invars, copyable.get, eqns) | {i}) for i in positions)
+            equations = tuple(eqns[i] for i in dict.fromkeys(itertools.chain.from_iterable(needs)))
             made = {var for eqn in equations for var in eqn.outvars}
             inputs = tuple(
                 dict.fromkeys(v for eqn in equations for v in variables(eqn.invars) if v not in made)

@@ -1,7 +1,7 @@
-"""Cuts a long group into pieces of bounded size, so that compile time grows linearly with the program.
+"""Cuts a long group into pieces: equal ones, which compile once, and others of bounded size.
 
-Nesting stages, LLVM's work on one function, and XLA's on one call's aliases all grow faster than that. What
-crosses a cut has to be stored, so the cuts go where the fewest bytes are live.
+Nesting stages, LLVM's work on one function, and XLA's on one call's aliases all grow faster than the
+program. What crosses a cut has to be stored, so the cuts go where the fewest bytes are live.
 """
 
 from __future__ import annotations
@@ -10,10 +10,12 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cinnjax.frontend.levels import Node
+from cinnjax.frontend.repeats import Repeat, repeats
 from cinnjax.policy import partition as limits
+from cinnjax.policy.offload import decision
 
 
 def pieces(nodes: Sequence[Node], levels: Sequence[int]) -> list[int]:
@@ -40,9 +42,42 @@ class _Group:
     stored: Collection[int]
 
     def pieces(self) -> list[list[int]]:
+        if not self.members:
+            return []
+        if sum(self.nodes[n].equations for n in self.members) > 2 * limits.SAVED_EQUATIONS:
+            for order in (self.members, self.by_result()):
+                if parts := self.in_periods(order):
+                    return [piece for part in parts for piece in replace(self, members=sorted(part)).pieces()]
         if sum(map(self.weight, self.members)) <= limits.PIECE_EQUATIONS:
             return [self.members]
         return min((list(self.cut(order)) for order in (self.members, self.by_result())), key=self.traffic)
+
+    def in_periods(self, order: list[int]) -> list[list[int]] | None:
+        """What comes before a repeat, its periods, and the rest, if those cuts cost next to no time.
+
+        Where one period is too short for that, a piece has several.
+        """
+        found = repeats([self.nodes[n].form for n in order])
+        prices = self.prices(order) if found else []
+        for repeat in found:
+            start = self.first_cut(repeat, prices)
+            for length in range(repeat.period, (repeat.stop - start) // 2 + 1, repeat.period):
+                ends = [*range(start, repeat.stop + 1, length)]
+                first, second = (order[begin : begin + length] for begin in ends[:2])
+                saved = (len(ends) - 2) * sum(self.nodes[n].equations for n in first)
+                handed = {x for n in second for x in self.nodes[n].operands if x not in self.stored} & {
+                    *first
+                }
+                handover = decision.cut_seconds(sum(self.nodes[x].size for x in handed))
+                if limits.cuts_at_periods(saved, handover, sum(self.nodes[n].seconds for n in first)):
+                    return [order[begin:end] for begin, end in itertools.pairwise([0, *ends, len(order)])]
+        return None
+
+    def first_cut(self, repeat: Repeat, prices: Sequence[float]) -> int:
+        """Where the period is cheapest to cut. A place that leaves one more whole period may cost double."""
+        spare = (repeat.stop - repeat.start) % repeat.period
+        second = prices[repeat.start + repeat.period :][: repeat.period]
+        return repeat.start + min(range(repeat.period), key=lambda n: second[n] * (1 if n <= spare else 2))
 
     def weight(self, n: int) -> float:
         """A loop cannot be cut, so however long it is, it leaves room for what comes before and after."""

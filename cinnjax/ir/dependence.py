@@ -1,12 +1,11 @@
 """The one dependence analysis: whether different iterations of a loop can meet in a buffer.
 
 They cannot if the loop's axis picks a *slice* of it: the axis is `offset // stride % extent` in every access,
-for one stride. The normal form of indices makes that a comparison of two expressions.
+for one stride. The normal form of indices makes that a question about the bounds of a few terms.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -15,19 +14,22 @@ from cinnjax.ir.expr import Expr
 from cinnjax.ir.index import terms
 from cinnjax.ir.loops import For, Stmt, allocated
 
-# What `slice_stride` has found, by the axis's serial: a reference would keep an offset that is an axis alive.
-_strides: weakref.WeakKeyDictionary[Expr, dict[int, int | None]] = weakref.WeakKeyDictionary()
-
 
 def slice_stride(offset: Expr, axis: Expr) -> int | None:
     """The stride of the slices that the values of `axis` have to themselves, whatever the other atoms are."""
     if axis not in offset.axes:
         return None
-    known = _strides.setdefault(offset, {})
-    if axis.serial not in known:
-        stride = terms(offset)[0].get(axis, 0)
-        known[axis.serial] = stride if stride > 0 and offset // stride % axis.extent is axis else None
-    return known[axis.serial]
+    weights, constant = terms(offset)
+    stride = weights.pop(axis, 0)
+    if stride <= 0:
+        return None
+    # Whole multiples of the axis's range do not count. All the other terms must stay within one slice.
+    span, low, high = stride * axis.extent, constant, constant
+    for atom, weight in weights.items():
+        if weight % span:
+            low += weight * (atom.low if weight > 0 else atom.high)
+            high += weight * (atom.high if weight > 0 else atom.low)
+    return stride if low % span + high - low < stride else None
 
 
 def common_stride(offsets: Iterable[Expr], axis: Expr) -> int | None:

@@ -224,6 +224,8 @@ def step(index: Expr, axis: Expr) -> float:
     """Roughly how far `index` moves when `axis` goes up by one. An index from an array may jump anywhere."""
     if axis not in index.axes:
         return 0
+    if index.op == "linear" and all(atom is axis or axis not in atom.axes for atom in index.args):
+        return abs(index.weights[index.args.index(axis)])
     steps: dict[Expr, float] = {axis: 1}
     for node in walk([index], lambda part: axis not in part.axes or part.op not in _ARITHMETIC):
         inner = [_step_of(arg, axis, steps) for arg in node.args]

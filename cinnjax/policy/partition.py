@@ -35,6 +35,10 @@ PIECE_RESULTS = 256
 CUT_BYTES = 64 << 20  # no cut stores a larger array, unless the group reads or returns one as large
 HANDOVER_BYTES = 256  # what passing any value from one call to another costs
 
+# Equal parts of a group become pieces if that spares compiling so many equations, and adds at most this share
+# to their time.
+SAVED_EQUATIONS, _REPEAT_SHARE = 40, 0.02
+
 # A loop with more equations than this, or a piece that could not be cut below it, would compile for too long.
 UNCUT_EQUATIONS = 10_000
 
@@ -44,6 +48,10 @@ def is_small_write(eqn: JaxprEqn, times: int = 1) -> bool:
     if (written := update(eqn)) is None:
         return False
     return elements(eqn.invars[0]) > max(_SPARSITY * times * elements(written), LARGE_ARRAY)
+
+
+def cuts_at_periods(saved_equations: int, cut_seconds: float, piece_seconds: float) -> bool:
+    return saved_equations >= SAVED_EQUATIONS and cut_seconds < _REPEAT_SHARE * piece_seconds
 
 
 def is_large_constant(constant: JaxprEqn) -> bool:

@@ -1,6 +1,7 @@
 """What becomes a group, what stays with XLA, and why."""
 
 import functools
+import importlib
 from dataclasses import replace
 from unittest import mock
 
@@ -106,6 +107,7 @@ def test_a_large_product_joins_its_neighbours_unless_only_xla_has_a_matrix_unit(
 
 
 def test_the_catalogue_holds_only_real_primitives():
+    importlib.import_module("jax.experimental.sparse")
     partition_of(jnp.sin, array())
     newer = set() if hasattr(lax, "log2") else {"log2"}
     assert set(catalogue.SUPPORTED) - newer <= compat.primitive_names()

@@ -66,7 +66,12 @@ def _regret(eqn: JaxprEqn, meter: Meter) -> float:
     if eqn.primitive.name not in _ROUTINES and catalogue.knows(eqn):
         return 0
     own, crossing = price(meter.one(eqn)), sum(map(jaxprs.size_in_bytes, eqn.outvars))
-    return max(0, own.ours - own.xla - price(moving(2 * crossing), _CALL_SECONDS).ours)
+    return max(0, own.ours - own.xla - cut_seconds(crossing))
+
+
+def cut_seconds(crossing_bytes: int) -> float:
+    """What it costs to end a group, store so many bytes, and load them in the next."""
+    return price(moving(2 * crossing_bytes), _CALL_SECONDS).ours
 
 
 def too_long(equations: int) -> str | None:
