@@ -8,8 +8,19 @@ from dataclasses import dataclass
 from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.dtypes import INDEX
 from cinnjax.ir.expr import Expr, walk
-from cinnjax.ir.graph import Compute, Graph, Node, Reduce, Scope, Update, operands
-from cinnjax.ir.index import step
+from cinnjax.ir.graph import (
+    Compute,
+    Graph,
+    Node,
+    Reduce,
+    Scope,
+    Update,
+    coordinates,
+    element_at,
+    only_axes,
+    operands,
+)
+from cinnjax.ir.index import ravel, step
 from cinnjax.policy.instructions import weight
 from cinnjax.policy.plan import Chooser
 
@@ -29,6 +40,9 @@ _STREAM, _MOST_STREAMS = 10, 4
 
 # What a load costs if an array gives its offset, and so the lanes go one by one.
 _GATHER = 14
+
+# A transpose whose neighbours lie so many bytes apart is stored, if it would be read so many times more.
+_FAR_BYTES, _TURNED_READS = 4096, 4
 
 SHORTEST_ROW = 4
 """A gather of shorter rows than this gains nothing from their being contiguous."""
@@ -112,16 +126,16 @@ def inlines(
     """The `uses` are at so many different `offsets`, in so many `stages`."""
     (result,), cost = node.results, price.whole
     gathered = sum(use.count for use in uses if use.gathers) / (result.size * node.scope.trips)
+    repeats = sum(use.count for use in uses) / (result.size * node.scope.trips) - 1
     more_gathers = gathered * _GATHER * max(price.loads - 1, 0)
     if not price.own:
         # A view passes the question on, unless a chain of them doubles the demands at every link, or a gather
         # would have to read all of its pieces.
         is_bounded = not node.pieced or offsets <= _MOST_COPIED // 4
-        pays = not node.pieced or more_gathers <= _STORE_CACHED
+        pays = more_gathers <= _STORE_CACHED if node.pieced else repeats < _TURNED_READS or not _turns(node)
         return is_bounded and chooser.whether("inline", pays, result.size <= sum(use.count for use in uses))
     if (len(uses) - 1) * cost > _MOST_COPIED:
         return False
-    repeats = sum(use.count for use in uses) / (result.size * node.scope.trips) - 1
     is_cached, kernels = 2 * result.bytes < cache_bytes, len({use.level for use in uses})
     if result.size <= _TINY:
         store = _STORE_TINY
@@ -134,6 +148,15 @@ def inlines(
     enters_loop = cost > _MOST_INTO_LOOP and any(use.scope.trips > node.scope.trips for use in uses)
     extra = repeats * (cost - 1) + more_gathers
     return chooser.whether("inline", not enters_loop and extra <= max(store, 0))
+
+
+def _turns(view: Compute) -> bool:
+    """Whether the view reads all of an array, with its neighbours far apart in it."""
+    if view.body.op != "load" or view.body.buffer.size != view.results[0].size or loads(view.body.args):
+        return False
+    at = coordinates(view.shape)
+    offset = element_at(view, ravel(at, view.shape)).args[0]
+    return any(step(offset, last) * view.body.dtype.bytes >= _FAR_BYTES for last in only_axes(at)[-1:])
 
 
 def is_small_read(read: int, size: int) -> bool:
