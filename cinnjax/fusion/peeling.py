@@ -45,9 +45,9 @@ def peel(
     for i in 9: y[i] = g(t[i])  ->  for i in 8: y[i] = g(t[i]);  y[8] = g(u[0])
     """
     users = defaultdict(list)
-    for step in steps:
-        for buffer in step.accesses if isinstance(step, Stage) else ():
-            users[buffer].append(step)
+    for stage in (step for step in steps if isinstance(step, Stage)):
+        for buffer in stage.accesses:
+            users[buffer].append(stage)
     written = {buffer for step in steps for buffer in step.writes}
     chosen = _spread(seed, along, {buffer: found for buffer, found in users.items() if buffer in written})
 

@@ -37,8 +37,8 @@ ALIGNMENT_ROUNDS = 8
 # share of the work must be in inner loops that threads can take.
 _ENOUGH_TRIPS, _MANY_STEPS, _WIDE_SHARE = 8, 1 << 24, 0.9
 
-# Each chunk of a shared loop has its own copy of the sums in it. So many chunks are counted on, and sums of up
-# to so many bytes cost nothing.
+# Each chunk of a shared loop has its own copy of the sums in it. So many chunks are counted on, and sums of
+# up to so many bytes cost nothing.
 _LIKELY_CHUNKS, _FREE_SUMS = 8, 16 << 10
 
 # A loop that touches no more than this, such as one that clears a few sums, is no kernel of its own.

@@ -161,7 +161,4 @@ def test_temporaries_lodge_in_an_output_until_it_is_written():
 def test_a_large_transpose_is_stored_only_if_it_is_read_many_times():
     x = jax.ShapeDtypeStruct((85, 4096), np.float32)
     pooled = lambda taps: lambda x: lax.reduce_window(x.T, -np.inf, lax.max, (1, taps), (1, 1), "VALID")
-    reads = lambda taps: sum(
-        x.name == "in0" for s in compiled(pooled(taps), x).passes["inline"].steps[-1:] for x in s.reads
-    )
-    assert (reads(2), reads(15)) == (1, 0)
+    assert [len(compiled(pooled(taps), x).passes["remove copies"].steps) for taps in (2, 15)] == [1, 2]

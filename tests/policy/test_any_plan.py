@@ -36,6 +36,11 @@ def products(a, b):
     return (a @ b).T + 1
 
 
+def wide_products(x, w):
+    bytes_product = lax.dot(x[:8].astype("int8"), w[:, :16].astype("int8"), preferred_element_type="int32")
+    return (x.reshape(3, 7, -1)[:, 1:] @ w).sum(1), bytes_product
+
+
 def stencil(u):
     return lax.fori_loop(0, 21, lambda _, u: u[:, ::-1] + u.clip(-2, 1), u).sum(1)
 
@@ -68,6 +73,7 @@ PROGRAMS = {
     orders: [(1100,)],
     short_loop: [(9,)],
     products: [(40, 32), (32, 48)],
+    wide_products: [(21, 96), (96, 200)],
     stencil: [(20, 70)],
     grid: [(3000,)],
     nearest: [(70, 3)],
@@ -76,7 +82,7 @@ PROGRAMS = {
     segments: [(90, 16)],
 }
 PLANS = {
-    "three chunks": Plan(threads=(1,), chunks=(3,), owners=(3,), block_rows=(8,)),
+    "three chunks": Plan(threads=(1,), chunks=(3,), owners=(3,), block_rows=(8,), block_columns=(16,), panel_depth=(8,)),
     "owners": Plan(threads=(1,), chunks=(1,), lanes=(1,), owners=(3,)),
     "no": Plan(**dict.fromkeys(plans.QUESTIONS, (0,))),
     "yes": Plan(**dict.fromkeys(plans.QUESTIONS, (1,))),
@@ -95,7 +101,7 @@ def plan_for(fn, name):
 @functools.cache
 def run(fn, name):
     """The results on our kernels, and the decisions that were taken."""
-    with host_with(vector_bits=256, threads=2), compiles() as made:
+    with host_with(vector_bits=256, threads=2, l2_bytes=128 << 10), compiles() as made:
         results = run_natively(fn, *arguments(fn), whole=True, plan=plan_for(fn, name))
     return results, {word for group in made for word in plans.decisions(group.plan)}
 

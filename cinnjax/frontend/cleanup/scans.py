@@ -138,7 +138,7 @@ class _Scan:
         return before
 
     def invariants(self) -> set[Var]:
-        """Of what the stacks are made from. `rng_uniform` has no effect, and yet differs from trip to trip."""
+        """Of what the stacks are made from. `rng_uniform` has no effect, yet differs from trip to trip."""
         inputs, keys = [*self.constants], Keys()
         alike = jaxprs.determined_by(self.eqns, inputs).intersection(variables(self.stacks.values()))
         repeatable = [eqn for eqn in jaxprs.live(self.eqns, alike) if keys.equation(eqn) is not None]
