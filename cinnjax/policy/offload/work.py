@@ -21,6 +21,9 @@ OPEN_ENDED_TRIPS = 256
 # So much of a program's data is taken to stay in the last cache from one use to the next.
 _CACHED_BYTES = 8 << 20
 
+# A dense row of so many elements fills a vector.
+_LANES = 8
+
 _FREE = catalogue.VIEWS | {"constant", "iota"}
 _RANDOM = frozenset({"random_bits", "random_fold_in", "random_split", "threefry2x32"})
 
