@@ -14,6 +14,7 @@ from cinnjax.frontend.cleanup import clean_up
 from cinnjax.frontend.cleanup.equality import Keys
 from cinnjax.frontend.flatten import flatten
 from cinnjax.frontend.group import Group, Partition
+from cinnjax.frontend.residuals import with_residuals_recomputed
 from cinnjax.frontend.site import Site, Survey
 from cinnjax.jax_ir import compat, jaxprs
 from cinnjax.jax_ir.compat import Jaxpr
@@ -36,6 +37,8 @@ def partition(
     """The groups of a closed jaxpr, numbered after `name`. XLA may spread each value across `devices`."""
     names = (f"{name}_{number}" for number in itertools.count())
     flat = clean_up(flatten(jaxpr, options, platform))
+    if platform == "cpu" and devices == 1 and options.backend != "xla":
+        flat = with_residuals_recomputed(flat, options)
     return _partition(flat, options, platform, names, site or Site(), devices)
 
 

@@ -144,10 +144,15 @@ def _clusters(
         for m in earlier[n]:
             owners[m].after |= owners[n].after | 1 << n
 
-    clusters = list(owners)
-    for link in sorted(_links(placed, earlier), key=lambda link: -link.bytes):
+    # A link gets a second chance if other stages lay between its ends, as those may since have joined one.
+    clusters, blocked = list(owners), set[_Link]()
+    links = sorted(_links(placed, earlier), key=lambda link: -link.bytes)
+    for link in itertools.chain(links, (link for link in links if link in blocked)):
         one, other = owners[link.first], owners[link.second]
-        if not one.can_join(other) or not (options := _joint_options(one, other, link, items, chooser)):
+        if not one.can_join(other):
+            blocked.add(link)
+            continue
+        if not (options := _joint_options(one, other, link, items, chooser)):
             continue
         one.absorb(other, options)
         clusters.remove(other)

@@ -131,7 +131,7 @@ class _Layout:
         given, found = (product.left, product.right), []
         sizes = [min(x.buffer.size, volume(x.axes & product.axes.difference(product.batch))) for x in given]
         sources = [*map(self.narrowest, given, sizes)]
-        width = self.cpu.vector_bits // product.left.dtype.bits
+        width = self.cpu.vector_bits // (8 * product.left.dtype.bytes)
         is_for_dot = any(dot.takes(*sources) and policy.has_instruction(dot, width, self.cpu) for dot in DOTS)
         for operand, source, size in zip(given, sources, sizes, strict=True):
             use = size * operand.dtype.bytes, node.scope.trips / self.home(node, operand).trips, is_for_dot

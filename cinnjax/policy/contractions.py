@@ -169,7 +169,12 @@ def _leading(product: Contraction, written: Collection[Buffer], cache_bytes: int
     stride = lambda a: step(largest.args[0], a) if a in largest.axes else 0
     kinds = [product.rows, product.columns]
     # Each chunk of the contracted axes has its own copy of the sums.
-    if volume(product.rows) * volume(product.columns) * _ELEMENT_BYTES <= _ARRAY_SHARE * cache_bytes:
+    sums = volume(product.rows) * volume(product.columns)
+    spares_storing = (
+        largest.buffer in written
+        and volume(largest.axes.difference(product.batch)) >= _OPERANDS_PER_SUM * sums
+    )
+    if sums * _ELEMENT_BYTES <= _ARRAY_SHARE * cache_bytes or spares_storing:
         kinds.append(product.contracted)
     longest = max(map(volume, kinds))
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
-from cinnjax.jax_ir.jaxprs import dtype, elements, shape, update
+from cinnjax.jax_ir import catalogue
+from cinnjax.jax_ir.jaxprs import CONTROL_FLOW, dtype, elements, shape, size_in_bytes, update
 
 # A write is small if it changes at most 1/this of an array of over so many elements.
 _SPARSITY, LARGE_ARRAY = 8, 4096
@@ -39,6 +41,10 @@ HANDOVER_BYTES = 256  # what passing any value from one call to another costs
 # to their time.
 SAVED_EQUATIONS, _REPEAT_SHARE = 40, 0.02
 
+# An array of so many bytes is made again if so many products lie between it and a use. What it is made from
+# must be so many times smaller.
+RECOMPUTED_BYTES, _PRODUCTS_BETWEEN, _SMALLER = 64 << 20, 3, 8
+
 # A loop with more equations than this, or a piece that could not be cut below it, would compile for too long.
 UNCUT_EQUATIONS = 10_000
 
@@ -52,6 +58,21 @@ def is_small_write(eqn: JaxprEqn, times: int = 1) -> bool:
 
 def cuts_at_periods(saved_equations: int, cut_seconds: float, piece_seconds: float) -> bool:
     return saved_equations >= SAVED_EQUATIONS and cut_seconds < _REPEAT_SHARE * piece_seconds
+
+
+def is_kept_long(array: Var, products_between: int) -> bool:
+    return products_between >= _PRODUCTS_BETWEEN and size_in_bytes(array) >= RECOMPUTED_BYTES
+
+
+def is_small_beside(size: int, array: Var) -> bool:
+    return _SMALLER * size <= size_in_bytes(array)
+
+
+def recomputes(recipe: Sequence[JaxprEqn], inputs: Sequence[Var], array: Var) -> bool:
+    """One product at most is repeated. It is thin, as its operands are small beside its result."""
+    products = sum(eqn.primitive.name in catalogue.PRODUCTS for eqn in recipe)
+    is_straight = not any(eqn.primitive.name in CONTROL_FLOW for eqn in recipe)
+    return products <= 1 and is_straight and is_small_beside(sum(map(size_in_bytes, inputs)), array)
 
 
 def is_large_constant(constant: JaxprEqn) -> bool:

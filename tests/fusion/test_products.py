@@ -168,3 +168,8 @@ def test_a_host_gets_its_dot_instructions(host, dtype, instruction):
     x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(8, 64), (64, 100)])
     (call,) = compiled(widened, x, w, target=HOSTS[host]).calls
     assert instruction in "".join(llvm.emit_assembly(call.llvm, HOSTS[host]).values())
+
+
+def test_a_product_of_booleans_is_tiled_in_vectors_of_bytes():
+    a, b = whole_numbers(16, 20) > 2, whole_numbers(20, 256) > 2
+    assert_equal(run_natively(jnp.matmul, a, b, whole=True), a @ b)

@@ -82,7 +82,9 @@ PROGRAMS = {
     segments: [(90, 16)],
 }
 PLANS = {
-    "three chunks": Plan(threads=(1,), chunks=(3,), owners=(3,), block_rows=(8,), block_columns=(16,), panel_depth=(8,)),
+    "three chunks": Plan(
+        threads=(1,), chunks=(3,), owners=(3,), block_rows=(8,), block_columns=(16,), panel_depth=(8,)
+    ),
     "owners": Plan(threads=(1,), chunks=(1,), lanes=(1,), owners=(3,)),
     "no": Plan(**dict.fromkeys(plans.QUESTIONS, (0,))),
     "yes": Plan(**dict.fromkeys(plans.QUESTIONS, (1,))),

@@ -80,7 +80,7 @@ def _dot(chooser: Chooser, product: Contraction, width: int, cpu: Cpu) -> Dot | 
 def _vectors(chooser: Chooser, product: Contraction, cpu: Cpu) -> tuple[int, int, int]:
     """The lanes in a vector, the vectors in a row of the tile, and the rows that then fit in registers."""
     columns = product.columns[-1].extent
-    width = min(cpu.vector_bits // product.left.dtype.bits, 1 << (columns - 1).bit_length())
+    width = min(cpu.vector_bits // (8 * product.left.dtype.bytes), 1 << (columns - 1).bit_length())
     registers = 32 if cpu.vector_bits == 512 or not cpu.triple.startswith("x86") else 16
     needed = math.ceil(columns / width)
     vectors = math.ceil(needed / math.ceil(needed / (registers // _REGISTERS_PER_VECTOR)))
