@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -36,6 +38,10 @@ from cinnjax.target import Cpu, Target
 from cinnjax.transforms.allocate import allocate
 
 _IR = TypeVar("_IR", bound=IR)
+_log = logging.getLogger("cinnjax")
+
+# A compile that has taken so long logs each further pass.
+_QUIET_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +103,12 @@ class _Record:
     """Keeps what each pass gave. Verifying it too costs a third more time, so tests ask for that."""
 
     passes: dict[str, IR] = field(default_factory=dict)
+    start: float = field(default_factory=time.perf_counter)
 
     def __call__(self, name: str, result: _IR, same_values_as: IR | None = None) -> _IR:
         self.passes[name] = result
+        if (seconds := time.perf_counter() - self.start) > _QUIET_SECONDS:
+            _log.info('still compiling: the pass "%s" is done after %.0f s', name, seconds)
         if os.environ.get("CINNJAX_VERIFY") == "1":
             try:
                 verify(result, same_values_as)

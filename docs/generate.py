@@ -75,7 +75,7 @@ On a CPU, so are {_names(catalogue.COMPLEX_IN_LAPACK)}.
 | `scan`, `while`, `cond` | its whole body is. Otherwise the body has groups of its own |
 
 `backend="auto"` also leaves to XLA what [the estimate](architecture.md#ours-or-xlas) says is quicker there:
-large products and convolutions, a lone large factorisation, and groups with too little work.
+a lone large product or factorisation, and groups with too little work.
 
 A group with more than {limits.PIECE_EQUATIONS:,} operations or {limits.PIECE_RESULTS} results is cut \
 into pieces, where the least has to be stored.

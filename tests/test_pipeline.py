@@ -1,10 +1,12 @@
 """One driver serves both targets, and `explain` shows the IR after each of its passes."""
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import cinnjax
-from tests.support import normal
+from cinnjax import pipeline
+from tests.support import compiled, normal
 
 PASSES = {
     "cpu": "import, add in place, follow masks, sink broadcasts, "
@@ -54,3 +56,11 @@ def test_a_group_that_xla_runs_has_no_passes():
     (group,) = cinnjax.explain(cinnjax.fuse(lambda x: x * 2 + 1, backend="xla"), normal(9)).groups
 
     assert not group.passes and group.plan is None
+
+
+@pytest.mark.parametrize("quiet_seconds, logs", [(0, True), (1e6, False)])
+def test_only_a_long_compile_logs_its_passes(quiet_seconds, logs, monkeypatch, caplog):
+    monkeypatch.setattr(pipeline, "_QUIET_SECONDS", quiet_seconds)
+    with caplog.at_level("INFO", "cinnjax"):
+        compiled(jnp.cumsum, jnp.ones(9))
+    assert ('the pass "nest" is done' in caplog.text) == logs

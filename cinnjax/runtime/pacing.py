@@ -7,11 +7,12 @@ the same bits on any thread, and so a race for that record is harmless.
 
 from __future__ import annotations
 
-# In nanoseconds on one thread: the least work worth sharing, and the work in a run that repays a wake-up.
-_WORTH_SHARING, _WORTH_WAKING = 5_000, 25_000
-
-# Sharing hides how short a loop is. So one that costs its threads less than this runs alone now and then.
-_SHORT, _PERIOD = 100_000, 64
+from cinnjax.policy.cpu.pacing import (
+    RETIMING_CALLS,
+    SHARED_NANOSECONDS,
+    SHORT_NANOSECONDS,
+    WAKING_NANOSECONDS,
+)
 
 SOURCE = f"""
 ; A site's record is two words, at first 0: its time alone, and the shared calls until that is taken again.
@@ -20,15 +21,15 @@ entry:
   %calls.at = getelementptr i64, ptr %work.at, i64 1
   %recorded = load atomic i64, ptr %work.at monotonic, align 8
   %is.new = icmp eq i64 %recorded, 0
-  %work = select i1 %is.new, i64 {_SHORT}, i64 %recorded
+  %work = select i1 %is.new, i64 {SHORT_NANOSECONDS}, i64 %recorded
   %calls = load atomic i64, ptr %calls.at monotonic, align 8
   %forgone.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %forgone = load i64, ptr %forgone.at
-  %is.long = icmp sgt i64 %work, {_WORTH_SHARING}
+  %is.long = icmp sgt i64 %work, {SHARED_NANOSECONDS}
   %gain = select i1 %is.long, i64 %work, i64 0
   %total = add i64 %forgone, %gain
   store i64 %total, ptr %forgone.at
-  %is.awake = icmp sgt i64 %total, {_WORTH_WAKING}
+  %is.awake = icmp sgt i64 %total, {WAKING_NANOSECONDS}
   %pays = and i1 %is.long, %is.awake
   %is.fresh = icmp sge i64 %calls, 0
   %shares = and i1 %pays, %is.fresh
@@ -40,7 +41,7 @@ entry:
   br i1 %shares, label %shared, label %alone
 shared:
   %spent = mul i64 %time, %allowed
-  %is.short = icmp slt i64 %spent, {_SHORT}
+  %is.short = icmp slt i64 %spent, {SHORT_NANOSECONDS}
   %step = zext i1 %is.short to i64
   %fewer = sub i64 %calls, %step
   store atomic i64 %fewer, ptr %calls.at monotonic, align 8
@@ -52,7 +53,7 @@ alone:
   %bounded = call i64 @llvm.smin.i64(i64 %time, i64 %highest)
   %new = call i64 @llvm.smax.i64(i64 %bounded, i64 1)
   store atomic i64 %new, ptr %work.at monotonic, align 8
-  store atomic i64 {_PERIOD}, ptr %calls.at monotonic, align 8
+  store atomic i64 {RETIMING_CALLS}, ptr %calls.at monotonic, align 8
   ret void
 }}
 

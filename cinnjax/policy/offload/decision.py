@@ -38,7 +38,7 @@ def group_work(
 ) -> Work:
     """An array moves as far as the equations reach into it, which may be a small part."""
     work = meter.total(eqns)
-    reach = 4 * sum(count for unit, count in work.items() if unit.endswith("_word"))
+    reach = 4 * sum(count for unit, count in work.items() if unit.endswith("_word") and unit != "looped_word")
     return work | moving(sum(min(jaxprs.size_in_bytes(atom), reach) for atom in (*inputs, *outputs)))
 
 
