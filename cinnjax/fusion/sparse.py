@@ -17,7 +17,6 @@ from cinnjax.ir.buffers import Buffer, loads
 from cinnjax.ir.dtypes import BF16
 from cinnjax.ir.expr import Expr, const
 from cinnjax.ir.graph import Compute, Graph, Node, Update, position, tabulate
-from cinnjax.ir.index import volume
 from cinnjax.ir.liveness import producers, prune, uses
 from cinnjax.ir.rewrite import rewriter
 from cinnjax.policy.graph import SPARSE_TERMS, adds_in_place
@@ -33,6 +32,21 @@ class _Sum:
     updates: list[Update]
     multiple: _Multiple | None = None
 
+    @property
+    def is_direct(self) -> bool:
+        """Integers are simply added, and so is one update if it `_may_go_one_by_one`."""
+        is_alone = len(self.updates) == 1 and _may_go_one_by_one(self.updates[0], self.node)
+        return not self.multiple and (is_alone or not self.dense.dtype.is_float)
+
+    @property
+    def passes(self) -> int:
+        """Those that `_updates` makes over each update."""
+        return 1 if self.is_direct else 5
+
+    @property
+    def keeps_the_rest(self) -> bool:
+        return not self.multiple or self.multiple.keeps_the_rest
+
 
 @dataclass(frozen=True, slots=True)
 class _Multiple:
@@ -47,16 +61,13 @@ def add_in_place(graph: Graph, chooser: Chooser) -> Graph:
     search, nodes = _Search(producers(graph.nodes), uses(graph)), list[Node]()
     for node in graph.nodes:
         found = search.as_sum(node) if isinstance(node, Compute) else None
-        pays = found and adds_in_place(chooser, sum(volume(x.axes) for x in found.updates), found.dense.size)
+        pays = found and adds_in_place(chooser, found.updates, found.node, found.passes, found.keeps_the_rest)
         nodes += _updates(found) if found and pays else [node]
     return prune(replace(graph, nodes=tuple(nodes)))
 
 
 def _updates(found: _Sum) -> list[Node]:
-    """x + (u + v)    ->    old = x[u, v]; x[u, v] = 0; x[u] += u; x[v] += v; x[u, v] = old + x[u, v]
-
-    Integers are simply added, and so is one update if it `_may_go_one_by_one`.
-    """
+    """x + (u + v)    ->    old = x[u, v]; x[u, v] = 0; x[u] += u; x[v] += v; x[u, v] = old + x[u, v]"""
     nodes, array, scope, dtype = list[Node](), found.dense, found.node.scope, found.dense.dtype
     add = combiners.adding(dtype)
 
@@ -79,12 +90,12 @@ def _updates(found: _Sum) -> list[Node]:
         return rewriter(done={dense: old, multiple.sparse: new})(multiple.formula)
 
     values, multiple, zero = [update.value for update in found.updates], found.multiple, const(0, dtype)
-    dense, is_alone = array[position(array.size)], len(values) == 1
-    if not multiple and (not dtype.is_float or (is_alone and _may_go_one_by_one(*found.updates, found.node))):
+    dense = array[position(array.size)]
+    if found.is_direct:
         write(values, add)
     else:
         before = read()
-        if multiple and not multiple.keeps_the_rest:
+        if not found.keeps_the_rest:
             array = replace(array, data=None)
             nodes.append(replace(found.node, results=(array,), body=total(dense, zero)))
         write([zero] * len(values))

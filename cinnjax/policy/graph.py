@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from cinnjax.ir.graph import Compute, Update
+from cinnjax.ir.index import step, volume
 from cinnjax.policy.plan import Chooser
 
 # A loop this short and small is unrolled, so that it fuses like any other code. JAX's random bits are one.
@@ -33,6 +37,10 @@ PROOF_NODES = 64
 # Updates are added in place if they touch at most 1/this of the array.
 _SPARSITY = 4
 
+# In the time that a map takes for an element: to find a run of updates, to go over one of them, and to fill
+# an element with zero and read it again.
+_RUN_COST, _UPDATE_COST, _FILL_COST = 16, 8, 3
+
 
 def unrolls_loop(chooser: Chooser, trips: int, operations: int, has_regions: bool) -> bool:
     is_small = trips * operations <= _FEW_OPS
@@ -63,8 +71,23 @@ def multiplies_in_runs(factors: int, results: int) -> bool:
     return factors > 4 * PRODUCT_RUN and results < _ENOUGH_RESULTS
 
 
-def adds_in_place(chooser: Chooser, updated: int, size: int) -> bool:
-    return chooser.whether("add_in_place", _SPARSITY * updated <= size)
+def adds_in_place(
+    chooser: Chooser, updates: Sequence[Update], total: Compute, passes: int, keeps_the_rest: bool
+) -> bool:
+    """In place, each `total` makes so many `passes` over the updates, and none over the rest if it keeps it.
+
+    Otherwise it maps the whole array, and zeros are filled and updated as often as their own scope runs.
+    """
+    size, items = total.results[0].size, sum(volume(update.axes) for update in updates)
+    fills = [update.scope.trips / total.scope.trips for update in updates]
+    added = sum((passes - n) * _scattered_cost(update) for update, n in zip(updates, fills, strict=True))
+    pays = _SPARSITY * items <= size and added <= size * (keeps_the_rest + _FILL_COST * max(fills))
+    return chooser.whether("add_in_place", pays)
+
+
+def _scattered_cost(update: Update) -> float:
+    run = max((a.extent for a in update.axes if step(update.offset, a) == 1), default=1)
+    return volume(update.axes) * (_UPDATE_COST + _RUN_COST / run)
 
 
 def updates_as_map(chooser: Chooser, updated: int, size: int) -> bool:

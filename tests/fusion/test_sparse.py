@@ -45,7 +45,7 @@ TALLIES = {
 def test_repeated_indices_are_summed_first_wherever_jit_sums_them_first(name, dtype):
     fn = lambda x, at, ones, p: TALLIES[name](x, jnp.zeros_like(x).at[at].add(ones), p)
     absorbs_one = 2 / float(jnp.finfo(dtype).eps)
-    args = jnp.full(400, absorbs_one, dtype), i32([3, 5] * 4 + [3, 3, 9999]), jnp.ones(11, dtype), np.True_
+    args = jnp.full(4000, absorbs_one, dtype), i32([3, 5] * 4 + [3, 3, 9999]), jnp.ones(11, dtype), np.True_
 
     assert_equal(run_natively(fn, *args, whole=True), jax.jit(fn)(*args))
 
@@ -82,3 +82,26 @@ def test_a_step_of_descent_on_a_table_has_no_dense_gradient(name, rate):
 
     assert scratch_bytes(compiled(step, *args)) < table.nbytes / 8
     assert_same(run_natively(step, *args, whole=True), step(*args))
+
+
+@pytest.mark.parametrize(
+    "rate, count, row, is_invariant, in_place",
+    [
+        (-0.5, 500, 1, False, True),
+        (-0.5, 2000, 1, False, False),
+        (-0.5, 2000, 16, False, True),
+        (-0.5, 100, 1, True, True),
+        (-0.5, 800, 1, True, False),
+        (0.5, 100, 1, True, False),
+    ],
+)
+def test_updates_are_not_gone_over_again_and_again_where_one_dense_pass_is_quicker(
+    rate, count, row, is_invariant, in_place
+):
+    def fn(x, at, u):
+        sparse = jnp.zeros_like(x).at[at].add(u)
+        step = lambda _, x: x + rate * sparse
+        return lax.fori_loop(0, 200, step, x) if is_invariant else step(0, x)
+
+    args = np.ones((20_000, row), f32), np.zeros(count, i32), np.ones((count, row), f32)
+    assert compiled(fn, *args).plan.add_in_place == (in_place,)
