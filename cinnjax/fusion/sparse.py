@@ -74,7 +74,7 @@ def _updates(found: _Sum) -> list[Node]:
     def write(values: Sequence[Expr], combiner: combiners.Combiner | None = None) -> None:
         nonlocal array
         for update, value in zip(found.updates, values, strict=True):
-            old, array = array, replace(array)
+            old, array = array, Buffer(dtype, array.size)
             nodes.append(
                 replace(update, results=(array,), scope=scope, base=old, value=value, combiner=combiner)
             )
@@ -96,7 +96,7 @@ def _updates(found: _Sum) -> list[Node]:
     else:
         before = read()
         if not found.keeps_the_rest:
-            array = replace(array, data=None)
+            array = Buffer(dtype, array.size)
             nodes.append(replace(found.node, results=(array,), body=total(dense, zero)))
         write([zero] * len(values))
         write(values, add)

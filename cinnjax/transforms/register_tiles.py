@@ -133,9 +133,10 @@ def _in_parts(product: Contraction, depth: int, grain: int) -> tuple[list[Expr],
 
 
 def _next_panel(part: Contraction, tile: RegisterTile, parts: Sequence[Expr]) -> Region | None:
-    if tile.ahead is Ahead.NONE:
-        return None
+    """None for a constant, whose loads may fold and leave no address."""
     source, columns, depth = largest_load(part.right), part.columns[-1], volume(part.contracted)
+    if tile.ahead is Ahead.NONE or source.buffer.data is not None:
+        return None
     down, across = stride_along(source, part.contracted[-1]), stride_along(source, columns)
     corner = dict.fromkeys(part.contracted, ZERO) | {columns: columns // tile.lanes * tile.lanes}
     start, lanes = substitute(corner)(source), min(tile.lanes, columns.extent)

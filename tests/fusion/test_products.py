@@ -173,3 +173,10 @@ def test_a_host_gets_its_dot_instructions(host, dtype, instruction):
 def test_a_product_of_booleans_is_tiled_in_vectors_of_bytes():
     a, b = whole_numbers(16, 20) > 2, whole_numbers(20, 256) > 2
     assert_equal(run_natively(jnp.matmul, a, b, whole=True), a @ b)
+
+
+@pytest.mark.parametrize("ahead", [2, 3])
+def test_a_constant_operand_is_right_whatever_the_plan_prefetches(ahead):
+    x, w = whole_numbers(80, 16), whole_numbers(16, 9)
+    plan = Plan(prefetch=(ahead,), innermost_axis=(0,))
+    assert_equal(run_natively(lambda x: x @ w, x, whole=True, plan=plan), x @ w)

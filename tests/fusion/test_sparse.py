@@ -105,3 +105,16 @@ def test_updates_are_not_gone_over_again_and_again_where_one_dense_pass_is_quick
 
     args = np.ones((20_000, row), f32), np.zeros(count, i32), np.ones((count, row), f32)
     assert compiled(fn, *args).plan.add_in_place == (in_place,)
+
+
+@pytest.mark.parametrize("name", ["minus", "plus", "gradient"])
+def test_updates_are_added_to_a_constant(name):
+    x, zeros = np.arange(250, dtype=f32), lambda: jnp.zeros(250)
+
+    def fn(i, j, u):
+        if name in SUMS:
+            return x + SUMS[name](zeros(), i, j, u)
+        return DESCENTS[name](x, zeros().at[jnp.stack([i, j])].add(u), None)
+
+    args = i32(3), i32(7), f32(4)
+    assert_equal(run_natively(fn, *args, whole=True), fn(*args))
