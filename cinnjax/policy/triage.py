@@ -27,8 +27,11 @@ _EAGER = _Scale(per_equation=0, open_ended_trips=4, least=1 << 20)
 
 def is_negligible(jaxpr: compat.Jaxpr) -> bool:
     """Whether a whole program has too little work to gain anything, or nothing to fuse."""
-    is_users_loop = len(jaxpr.eqns) == 1 and jaxpr.eqns[0].primitive.name in jaxprs.CONTROL_FLOW
-    scale = _EAGER if compat.is_defined_by_jax(jaxpr) and not is_users_loop else _PROGRAM
+    runs_users_code = len(jaxpr.eqns) == 1 and jaxpr.eqns[0].primitive.name in {
+        *jaxprs.CONTROL_FLOW,
+        "shard_map",
+    }
+    scale = _EAGER if compat.is_eager_operation(jaxpr) and not runs_users_code else _PROGRAM
     work, kinds = 0, []
     for eqn, times in _runs(jaxpr, 1, scale):
         largest = max(map(jaxprs.elements, (*eqn.invars, *eqn.outvars)), default=0)

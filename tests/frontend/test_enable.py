@@ -109,6 +109,12 @@ def test_an_eager_loop_and_a_large_eager_function_are_fused(loads):
     assert loads.call_count == 2
 
 
+def test_a_function_of_jaxs_is_no_eager_operation_if_the_user_compiles_it():
+    with cinnjax.enabled():
+        assert is_fused(jax.jit(jax.nn.softmax))
+        assert "@cinnjax" in jax.pmap(lambda x: jax.nn.softmax(x)).lower(X[None]).as_text()
+
+
 def test_an_export_stays_portable():
     with cinnjax.enabled("native"):
         assert "cinnjax" not in jax.export.export(softmax())(X).mlir_module().split("#loc")[0]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,9 +47,14 @@ def defining_file(jaxpr: Jaxpr) -> str:
     return opened(jaxpr)[0].debug_info.func_filename or ""
 
 
-def is_defined_by_jax(jaxpr: Jaxpr) -> bool:
-    """Whether it was traced from a primitive or a function of JAX's own, as an eager operation is."""
-    return defining_file(jaxpr).startswith(os.path.dirname(source_info_util.__file__) + os.sep)
+def is_eager_operation(jaxpr: Jaxpr) -> bool:
+    """Whether JAX jitted it by itself: a primitive, or a function of its own that is not public and plain."""
+    file, sources = defining_file(jaxpr), os.path.dirname(source_info_util.__file__)
+    if not file.startswith(sources + os.sep):
+        return False
+    module = sys.modules.get("jax._src" + file[len(sources) :].removesuffix(".py").replace(os.sep, "."))
+    name = opened(jaxpr)[0].debug_info.func_name
+    return name.startswith("_") or not inspect.isfunction(getattr(module, name, None))
 
 
 def nested_source(call: Any, inner: Any) -> Any:
