@@ -56,6 +56,11 @@ class Instruction:
     group: str | None
     inside: list[tuple[str, Instruction]] = field(default_factory=list)
 
+    @property
+    def is_ballast(self) -> bool:
+        """Whether this is the branch of `frontend/dispatch.py`, which is no part of the user's program."""
+        return any(inner.opcode == ffi.UNREACHED for _, inner in self.walk())
+
     def walk(self) -> Iterator[tuple[str, Instruction]]:
         """Those in the computations that it calls, at any depth."""
         for name, inner in self.inside:
@@ -72,6 +77,7 @@ def instructions(hlo: str) -> dict[str, Instruction]:
             current = header[1]
         elif found := _INSTRUCTION.match(line):
             name, opcode, rest = found.groups()
+            opcode = ffi.UNREACHED if f'"{ffi.UNREACHED}"' in rest else opcode
             location, is_ours = _LOCATION.search(rest), f'custom_call_target="{ffi.TARGET}"' in rest
             group = re.findall(r'\bname = "(\w+)"', rest)[-1] if is_ours else None
             callees = re.findall(r"[\w.-]+", " ".join(_CALLEES.findall(rest)))

@@ -209,6 +209,8 @@ class _Probe:
         measured = {key: (runs, seconds) for key, (runs, seconds) in medians.items() if seconds > 0}
         yield from self.kernels(measured, peak)
         for name, instruction in self.instructions.items():
+            if instruction.is_ballast:
+                continue
             # A loop that XLA runs step by step has no time of its own.
             if (
                 name in measured

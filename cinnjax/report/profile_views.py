@@ -25,7 +25,7 @@ _ESTIMATE = "Each part is measured. Its time is shared among its lines by their 
 
 def text(profile: Profile, full: bool) -> str:
     limit, total = None if full else _ROWS, _total(profile)
-    rows = [_cells(part, total, 20) for part in profile.parts[:limit]]
+    rows = [_cells(part, total, 21) for part in profile.parts[:limit]]
     blocks = [f"{profile.name}: {_headline(profile)}", words.table(_HEADINGS, rows, _NUMBERS)]
     blocks += _rest(profile, limit)
     for title, lines in ("your line", profile.lines), ("library's line", profile.library_lines):

@@ -70,10 +70,11 @@ def register() -> Any:
     from cinnjax.jax_ir import compat
 
     jump = JUMPS[platform.machine().replace("arm64", "aarch64")].ljust(16, b"\0")
-    # The C library's memory outlives Python's, and a program may still be running when Python shuts down.
+    # Python would unmap its own memory as it shuts down, when a program may still be running.
     libc, size = ctypes.CDLL(None, use_errno=True), c_size_t(mmap.PAGESIZE)
-    libc.valloc.restype = c_void_p
-    page, slots = libc.valloc(size), (c_void_p * len(_STAGES)).from_address(libc.valloc(size))
+    libc.mmap.restype, access = c_void_p, mmap.PROT_READ | mmap.PROT_WRITE
+    page = libc.mmap(None, c_size_t(2 * size.value), access, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, c_size_t())
+    slots = (c_void_p * len(_STAGES)).from_address(page + size.value)
     stubs = {}
     for n, stage in enumerate(_STAGES):
         slots[n] = in_python()

@@ -116,6 +116,7 @@ def test_the_work_of_an_open_ended_loop_is_unknown():
     parts = cinnjax.profile(cinnjax.fuse(halve, backend="native"), X, seconds=0.01).parts
     (part,) = (part for part in parts if "div" in part.primitives)
 
+    assert {part.runner for part in parts} == {"cinnjax"}, "the ballast of a long call is no part"
     assert (part.flops, part.peak_share, part.bandwidth_share) == (None, None, None)
 
 
