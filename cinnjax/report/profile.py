@@ -161,6 +161,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, seconds: float = 0.5, **kwarg
     return Profile(probe.report.name, statistics.median(whole), tuple(parts), peak, probe.report)
 
 
+_Work = tuple[float | None, float | None]
 _Round = dict[object, tuple[float, float]]
 """How often something ran in a call, and its seconds: an instruction by name, or a kernel by its number."""
 
@@ -194,7 +195,8 @@ class _Probe:
     def measure(self, count: int) -> _Round:
         runner = self.runner
         batch = [runner.prepared() for _ in range(1 if any(runner.consumed) else count)]
-        found: _Round = {**meters.traced(lambda: [*map(runner.timed, batch)], self.instructions)}
+        found: _Round = {}
+        found.update(meters.traced(lambda: [*map(runner.timed, batch)], self.instructions).items())
         runs: dict[str | None, float] = defaultdict(float)
         for name, instruction in self.instructions.items():
             runs[instruction.group] += found.get(name, (0, 0))[0]
@@ -230,7 +232,8 @@ class _Probe:
                 (runs, seconds), kernel = measured[group, n], described.kernels[n]
                 costs = {eqn: times * price(meter.one(eqn)).ours for eqn, times in meter.runs(equations[n])}
                 flops = runs * sum(roofline.flops(eqn) for eqn in equations[n] if eqn not in counted)
-                work = (None, None) if _is_open_ended(equations[n]) else (flops, runs * kernel.bytes_moved)
+                work: _Work = (flops, runs * kernel.bytes_moved)
+                work = (None, None) if _is_open_ended(equations[n]) else work
                 counted.update(equations[n])
                 yield Part(
                     f"{group.name}.{kernel.name}", "cinnjax", seconds, runs, *work, peak, _shares(costs)
@@ -243,9 +246,10 @@ class _Probe:
         # What a loop does for itself, such as counting, has the loop's own scope.
         plain = [eqn for eqn in eqns if not jaxprs.bodies(eqn)]
         is_known = plain and "while" not in (inner.opcode for _, inner in [(name, own), *own.walk()])
-        work = (runs * sum(map(roofline.flops, plain)), runs * roofline.bytes_moved(plain))
+        work: _Work = (runs * sum(map(roofline.flops, plain)), runs * roofline.bytes_moved(plain))
+        work = work if is_known else (None, None)
         costs = {eqn: roofline.flops(eqn) + sum(map(jaxprs.elements, eqn.outvars)) for eqn in plain or eqns}
-        return Part(name, "xla", seconds, runs, *(work if is_known else (None, None)), peak, _shares(costs))
+        return Part(name, "xla", seconds, runs, *work, peak, _shares(costs))
 
 
 def _lines(

@@ -27,7 +27,7 @@ def source_line(eqn: core.JaxprEqn) -> tuple[str, int, str] | None:
 
 def library_line(eqn: core.JaxprEqn) -> tuple[str, int, str] | None:
     """The same, if an installed library other than JAX made `eqn` itself."""
-    frame = next(_frames(eqn.source_info.traceback), None)
+    frame: Any = next(_frames(eqn.source_info.traceback), None)
     return (frame.file_name, frame.start_line, frame.function_name) if _closeness(frame) == 1 else None
 
 
