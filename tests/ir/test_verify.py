@@ -74,6 +74,13 @@ def carried(lag):
     return [Alloc(T), Store(T[0], X[0]), over(j, Store(T[j + 1], T[j + lag] + 1), dependence=SERIAL)]
 
 
+def copied_by_columns(step):
+    """Half of the array has values, and one of its columns at a time is copied."""
+    half, column, five, two = axis(5), array(2, "column"), axis(5), axis(2)
+    copy = over(two, Store(column[two], T[two * 5 + five] + step))
+    return [Alloc(T), over(half, Store(T[half], X[half])), over(five, Alloc(column), copy)]
+
+
 def claiming(*body):
     return lambda dependence: [over(i, *body, dependence=dependence)]
 
@@ -85,6 +92,7 @@ OUTSIDE, UNWRITTEN = "reaches outside", "where nothing has been written"
 
 LOOPS = {
     "a write past the end": varied(lambda n: [over(i, Store(Y[i + n], X[i]))], 0, 1, OUTSIDE),
+    "work on a part that a copy may pass over": varied(copied_by_columns, 0, 1, UNWRITTEN),
     "a read before the start": varied(lambda n: [over(i, Store(Y[i], X[i - n]))], 0, 1, OUTSIDE),
     "the last of a million trips": varied(lambda n: [over(long, Store(LONG[long + n], X[0]))], 0, 1, OUTSIDE),
     "an index from an array": varied(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from cinnjax.errors import CompileError
 from cinnjax.ir.buffers import Buffer, loads
-from cinnjax.ir.dependence import are_sliced, escaping
+from cinnjax.ir.dependence import are_sliced, escaping, slice_stride, within_slice
 from cinnjax.ir.expr import Expr
 from cinnjax.ir.gpu import Barrier, Launch
 from cinnjax.ir.loops import (
@@ -178,7 +178,12 @@ def _only_moves(stmt: Stmt, element: Expr, loops: tuple[For, ...]) -> bool:
     """Whole arrays are copied, and rows put in tiles, even while they are still being filled."""
     if not isinstance(stmt, Store) or stmt.value is not element:
         return False
-    return element.args == stmt.target.args or any(x.binding is Binding.TRANSPOSE for x in loops[-1:])
+    (source,), (target,) = element.args, stmt.target.args
+    # A temporary target may have shrunk to one slice of the loops around it.
+    slices = [(slice_stride(source, axis) or 0, axis.extent) for axis in source.axes - target.axes]
+    for stride, extent in sorted(slices, reverse=True):
+        source = within_slice(source, stride, extent) if stride else source
+    return source is target or any(x.binding is Binding.TRANSPOSE for x in loops[-1:])
 
 
 def _is_plain(loop: For) -> bool:
