@@ -26,6 +26,100 @@ def matrix_product(s, x):
     return s.let(f"{x} @ {y}{'.mT' * swapped}", terms * x.bound * y.bound)
 
 
+# The types of a product's operands, and of its sums.
+_PRODUCT_TYPES = [
+    *[("float32", right, "float32") for right in ("float32", "float32", "float32", "float16", "int8")],
+    *[("bfloat16", right, "float32") for right in ("bfloat16", "int8")],
+    *[(left, "int8", "int32") for left in ("int8", "uint8", "int16")],
+]
+
+# An integer has no bound but that of its type.
+_LARGEST_WEIGHT = 128
+
+
+def _side(s, most):
+    """Whole blocks, blocks and a short tail, or any length."""
+    blocks = 16 * s.rng.randint(1, most // 16)
+    return s.choose(blocks, blocks + s.choose(1, 2, 4, 9), s.rng.randint(2, most), s.rng.randint(2, 20))
+
+
+def _matrix(s, shape, dtype):
+    """An operand as a product may find it: stored, turned, looked up, joined, or scaled on the way."""
+    rows, columns = shape
+    stored = lambda *shape: s.within(s.operand(shape, dtype), SMALL)
+    forms = [
+        lambda: f"{stored(rows, columns)}",
+        lambda: f"{stored(columns, rows)}.T",
+        lambda: f"{stored(columns, rows)}.T * jnp.sign({stored(columns)})",
+        lambda: f"{stored(rows + 1, 2 * columns)}[1:, ::{s.choose(2, -2)}]",
+        lambda: f"{stored(50, columns)}.at[{s.indices((rows,), 50)}].get(mode='clip')",
+        lambda: f"{stored(50, rows)}.at[{s.indices((columns,), 50)}].get(mode='clip').T",
+        lambda: f"{stored(16)}[{s.input(shape, 'uint8')} % 16]",
+        lambda: f"jnp.concatenate([{stored(rows, 1)}, {stored(rows, columns - 1)}], 1)",
+    ]
+    return s.let(s.choose(*forms[:2] * 2, *forms)(), SMALL)
+
+
+@operation(3)
+def layer(s, x):
+    """A product that is large enough for blocks, their tails and panels, whatever the program's extents."""
+    left, right, total = s.choose(*_PRODUCT_TYPES)
+    m, k, n = _side(s, 300), _side(s, 400), _side(s, 300)
+    m, k = x.shape if x.rank == 2 and min(x.shape) > 1 and s.chance(70) else (m, k)
+    require(m * k * n * s.repeats <= 10_000_000)
+    x = s.within(s.fit(x, (m, k), left), SMALL) if s.chance(75) else _matrix(s, (m, k), left)
+    text = f"lax.dot({x}, {_matrix(s, (k, n), right)}.astype({left!r}), preferred_element_type={total!r})"
+    return s.let(text, k * SMALL * _LARGEST_WEIGHT)
+
+
+@operation()
+def convolution_layer(s, x):
+    """The same for a convolution, or one of its gradients."""
+    left, right, total = s.choose(*_PRODUCT_TYPES)
+    sizes = {"N": s.choose(1, 2), "H": s.rng.randint(3, 15), "W": s.rng.randint(3, 15), "C": _side(s, 48)}
+    taps = {"H": s.choose(3, 1, 2), "W": s.choose(3, 1), "I": sizes["C"], "O": _side(s, 100)}
+    require(math.prod([*sizes.values(), *taps.values()]) // taps["I"] * s.repeats <= 10_000_000)
+    layouts = s.choose(*[("NHWC", "HWIO", "NHWC")] * 2, ("NCHW", "OIHW", "NCHW"))
+    x = _finite(s, s.within(s.fit(x, map(sizes.get, layouts[0]), left), SMALL))
+    w = s.input(tuple(map(taps.get, layouts[1])), right, wild=False)
+    window = f"{s.choose((1, 1), (1, 1), (2, 2))}, {s.choose('SAME', 'VALID')!r}, dimension_numbers={layouts}"
+    window += f", preferred_element_type={total!r}"
+    fn = f"lambda x, w: lax.conv_general_dilated(x, w.astype(x.dtype), {window})"
+    if right != "float32" or s.chance(40):
+        return s.let(f"({fn})({x}, {w})", 9 * taps["I"] * SMALL * _LARGEST_WEIGHT)
+    text = f"(lambda y, back: back(jnp.sign(y)))(*jax.vjp({fn}, {x}, {w}))[{s.choose(0, 1)}]"
+    return s.let(text, max(x.size, 9 * taps["O"]) * SMALL)
+
+
+@operation()
+def summed_products(s, x):
+    """A loop that adds a thin product to a large sum on each trip, as a recurrence's gradient does."""
+    trips, thin, side = s.choose(2, 5), s.choose(1, 3), s.rng.randint(66, 90)
+    xs = s.within(s.fit(x, (trips, thin, side), s.dtypes[0]), SMALL)
+    total = s.within(s.operand((side, side), xs.dtype), SMALL)
+    term = s.choose("c[1].T @ x", "(x.T @ c[1]).T", "x.T @ x", "(x.T @ jnp.tile(c[1], 2))[:, ::2]")
+    kept = s.choose("c[1]", "x", f"{total}[0] * 2", "c[0][0]")
+    step = f"lambda c, x: ((c[0] + {term}, {s.choose('-c[1]', 'x')}), {kept})"
+    loop = f"lax.scan({step}, ({total}, {xs}[0]), {xs}, reverse={s.chance(50)})"
+    return s.let(f"(lambda c, ys: c[0] + ys.reshape(-1, {side})[-1])(*{loop})", 4000)
+
+
+@operation()
+def descent(s, x):
+    """Adds a multiple of a mostly zero array."""
+    require(x.rank and x.size)
+    x = s.within(s.cast(x, s.dtypes[0]), SMALL)
+    x = s.constant(s.choose((250,), (60, 4)), x.dtype) if s.chance(20) else x
+    at = s.indices((s.choose(1, 3, 7),), x.shape[0])
+    updates = s.within(s.operand((at.size, *x.shape[1:]), x.dtype), SMALL)
+    sparse = f"jnp.zeros_like({x}).at[{at}].add({updates})"
+    rate = s.choose(2, -2, 0, f"{x}.ravel()[0]", s.within(s.operand((), x.dtype), SMALL))
+    text = s.choose(
+        "{0} - {1} * {2}", "{2} * {1} + {0}", "{0} + -({1} * {2})", "{1} * {2} - {0}", "{0} - {2}"
+    )
+    return s.let(text.format(x, rate, sparse), SMALL + at.size * SMALL**2)
+
+
 @operation(2, linear=True)
 def stencil(s, x):
     axis, reach = s.axis(x), s.choose(1, 2, 2, 3)

@@ -187,6 +187,7 @@ def _convolve(eqn, x, kernel):
     numbers, groups = eqn.params["dimension_numbers"], eqn.params["feature_group_count"]
     if eqn.params["batch_group_count"] > 1 or not x.size:
         return eqn.primitive.bind(x, kernel, **eqn.params)
+    x, kernel = (operand.astype(eqn.outvars[0].aval.dtype) for operand in (x, kernel))
     x, kernel = _wide(x.transpose(numbers.lhs_spec)), _wide(kernel.transpose(numbers.rhs_spec))
     x, kernel = x.reshape(len(x), groups, -1, *x.shape[2:]), kernel.reshape(groups, -1, *kernel.shape[1:])
     window = (eqn.params[key] for key in ("padding", "lhs_dilation", "rhs_dilation"))

@@ -178,12 +178,15 @@ class Scope:
                 return self.input(shape, dtype)
         return self.cast(x, dtype)
 
+    def constant(self, shape, dtype):
+        table = f"np.arange({math.prod(shape)}).reshape({shape}) * {self.choose(7, 3, 0)} % 10"
+        return self.let(f"jnp.asarray(({table}).astype(jnp.dtype({dtype!r})))", SMALL)
+
     def operand(self, shape, dtype):
         """An array of this very shape and dtype: a constant, one in sight, an input, or one made to fit."""
         shape = tuple(shape)
         if math.prod(shape) <= 1000 and self.chance(12):
-            table = f"np.arange({math.prod(shape)}).reshape({shape}) * {self.choose(7, 3, 0)} % 10"
-            return self.let(f"jnp.asarray(({table}).astype(jnp.dtype({dtype!r})))", SMALL)
+            return self.constant(shape, dtype)
         if any(value.shape == shape for value in self.values) and not self.chance(30):
             return self.cast(self.choose(*[v for v in self.values if v.shape == shape]), dtype)
         return self.fit(self.pick(), shape, dtype) if self.chance(35) else self.input(shape, dtype)
