@@ -29,6 +29,8 @@ def block_products(program: StagedProgram, cache_bytes: int, chooser: Chooser) -
         for n, stage in enumerate(steps):  # It goes on to the tails that it adds.
             if not isinstance(stage, Stage) or stage.blocks is not None or not (product := _product(stage)):
                 continue
+            if not policy.pays_to_tile(product, written.__contains__, cache_bytes):
+                continue
             shares = {}
             for along, size in policy.blocks(chooser, product, written, cache_bytes).items():
                 if rest := along.extent % size:
@@ -46,8 +48,7 @@ def block_products(program: StagedProgram, cache_bytes: int, chooser: Chooser) -
 def _product(stage: Stage) -> Contraction | None:
     fold = stage.body[0] if len(stage.body) == 1 else None
     is_sum = Dependence.REDUCTION in stage.axes.values() and (stage.setup or stage.partial)
-    found = Contraction.of(fold, stage.axes) if isinstance(fold, Fold) and is_sum else None
-    return found if found and policy.reuses_enough(found) else None
+    return Contraction.of(fold, stage.axes) if isinstance(fold, Fold) and is_sum else None
 
 
 def _cut(stage: Stage, batch: Sequence[Expr], shares: dict[Expr, int]) -> Stage:

@@ -117,7 +117,9 @@ class _Layout:
         (result,) = node.results
         turned = result if order == kept else Buffer(result.dtype, result.size)
         product = Contraction.of(Fold((turned[flatten(order)],), given.fold.values, node.combiner), node.axes)
-        if not product or not policy.reuses_enough(product):
+        if not product or not (
+            product.rows and policy.pays_to_tile(product, self.makers.__contains__, self.cpu.cache_bytes)
+        ):
             return self.add(node)
 
         values = self.laid_out(node, product)

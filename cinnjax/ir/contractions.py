@@ -61,4 +61,4 @@ class Contraction:
 
     @property
     def can_be_tiled(self) -> bool:
-        return bool(self.rows and self.contracted) and all(loads([x]) for x in (self.left, self.right))
+        return bool(self.contracted) and all(loads([x]) for x in (self.left, self.right))

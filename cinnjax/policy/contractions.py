@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from cinnjax.ir.buffers import Buffer
-from cinnjax.ir.contractions import Contraction, largest_load
+from cinnjax.ir.contractions import Contraction, is_contiguous, largest_load
 from cinnjax.ir.dots import BFLOATS, BYTES, HALVES, Dot
 from cinnjax.ir.dtypes import INDEX
 from cinnjax.ir.expr import Expr, walk
@@ -40,6 +40,10 @@ _SUMS_SHARE, _BLOCKS_IN_2D, _LEAST_BLOCK_ROWS, _COLUMN_GRAIN = 1 / 4, 12, 32, 64
 # To cut the contracted axes instead takes sums for each thread. The operands must be so many times as large.
 _OPERANDS_PER_SUM = 32
 
+# With few rows, memory binds, and is quickest with about so many streams at once. More rows need a deeper
+# block to repay adding its sums.
+_STREAMS, _STREAMS_PER_ROW = 8, 4
+
 # A copy that a loop uses again and again may be as much larger than one that is used once.
 _MOST_REUSE = 8
 
@@ -54,10 +58,15 @@ _DOT_FEATURES: dict[Dot, dict[int, tuple[str, ...]]] = {
 }
 
 
-def reuses_enough(product: Contraction) -> bool:
-    return product.can_be_tiled and _has_reuse(
-        *map(volume, (product.rows, product.contracted, product.columns))
-    )
+def pays_to_tile(product: Contraction, is_made_here: Callable[[Buffer], bool], cache_bytes: int) -> bool:
+    """A vector times a matrix has no reuse. But its tiles read several rows at once, as memory likes best."""
+    m, k, n = map(volume, (product.rows, product.contracted, product.columns))
+    if product.rows or not product.can_be_tiled:
+        return product.can_be_tiled and _has_reuse(m, k, n)
+    matrix = largest_load(product.right)
+    is_large = n >= _COLUMN_GRAIN and k * n * matrix.dtype.bytes > _ARRAY_SHARE * cache_bytes
+    is_given = not is_made_here(matrix.buffer) and is_cheap_to_pack(product.right)
+    return is_large and is_given and k > _OPERANDS_PER_SUM and is_contiguous(matrix, product.columns[-1])
 
 
 def _has_reuse(m: int, k: int, n: int) -> bool:
@@ -86,7 +95,11 @@ def overheads(
 
 def is_thin(product: Contraction) -> bool:
     """With a few columns and long rows, each sum is best a dot product of its own."""
-    if not product.can_be_tiled or min(product.contracted[-1].extent, volume(product.rows)) < _LONG:
+    if (
+        not product.can_be_tiled
+        or product.left.op != "load"
+        or min(product.contracted[-1].extent, volume(product.rows)) < _LONG
+    ):
         return False
     return 0 < step(product.left.args[0], product.contracted[-1]) <= 2 and volume(product.columns) < _THIN
 
@@ -150,6 +163,8 @@ def block_sides(m: int, n: int, items: int, cache_bytes: int) -> tuple[int, int]
 
 def _shares(axes: Sequence[Expr], size: int, grain: int, least: int) -> dict[Expr, int]:
     """For blocks of about `size` values of all the axes. Down to `least`, one that leaves no tail is best."""
+    if not axes:
+        return {}
     *outer, last = axes
     while outer and last.extent <= size:  # short inner axes go into a block whole
         size, grain, least = size // last.extent, 1, least // last.extent
@@ -182,7 +197,7 @@ def _leading(product: Contraction, written: Collection[Buffer], cache_bytes: int
         fills_blocks = volume([*axes, *product.batch]) >= _USUAL_ROWS * _WANTED_BLOCKS
         return fills_blocks or _WANTED_BLOCKS * volume(axes) > longest
 
-    leading = max(filter(is_long, kinds), key=lambda axes: max(map(stride, axes)))
+    leading = max(filter(is_long, filter(None, kinds)), key=lambda axes: max(map(stride, axes)))
     return sorted(leading, key=stride, reverse=True)
 
 
@@ -191,6 +206,8 @@ def _wanted_rows(product: Contraction, leading: Sequence[Expr], cache_bytes: int
     if leading[0] in product.columns:
         return _MOST_ROWS
     most = volume([*leading, *product.batch]) // _WANTED_BLOCKS
+    if leading[0] in product.contracted and volume(product.rows) < _FEWEST_ROWS:
+        return max(_STREAMS, _STREAMS_PER_ROW * volume(product.rows))
     if leading[0] in product.rows:
         row_bytes = _ELEMENT_BYTES * max(volume(product.columns), volume(product.contracted))
         most = min(most, int(_BLOCK_SHARE * cache_bytes // row_bytes))

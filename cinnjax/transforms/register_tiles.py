@@ -75,7 +75,10 @@ def tile_in_registers(product: Contraction, tile: RegisterTile, bind: Callable[[
                               for io: (p[:] = 0; for ki: for ii unrolled: p[ii] += ...; s[io, j] += p[:])))
     """
     is_empty = min(tile.rows, tile.vectors, tile.width, tile.depth) < 1
-    require(product.rows and product.contracted and not is_empty, "give this product such register tiles")
+    require(
+        product.contracted and not is_empty and (product.rows or not tile.packs_left),
+        "give this product such register tiles",
+    )
     require(not tile.dot or can_use(tile.dot, product), "use this dot instruction")
     parts, steps, part = _in_parts(product, tile.depth, tile.dot.items if tile.dot else 1)
     (*outer, columns), packer = part.columns, Packer.of(part.contracted, tile.dot)
@@ -103,7 +106,11 @@ def tile_in_registers(product: Contraction, tile: RegisterTile, bind: Callable[[
 
 
 def can_use(dot: Dot, product: Contraction) -> bool:
-    return product.contracted[-1].extent % dot.items == 0 and dot.takes(product.left, product.right)
+    return (
+        bool(product.rows)
+        and product.contracted[-1].extent % dot.items == 0
+        and dot.takes(product.left, product.right)
+    )
 
 
 def _in_parts(product: Contraction, depth: int, grain: int) -> tuple[list[Expr], list[For], Contraction]:

@@ -170,6 +170,18 @@ def test_a_host_gets_its_dot_instructions(host, dtype, instruction):
     assert instruction in "".join(llvm.emit_assembly(call.llvm, HOSTS[host]).values())
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_a_vector_times_a_large_matrix_reads_several_rows_at_once(dtype):
+    fn, x, w = (
+        lambda x, w: (x + 1) @ w.astype(x.dtype) * 2,
+        whole_numbers(523),
+        whole_numbers(523, 203).astype(dtype),
+    )
+    with host_with(l2_bytes=64 << 10):
+        assert Binding.PRODUCT in bindings(compiled(fn, x, w))
+        assert_equal(run_natively(fn, x, w, whole=True), fn(x, w))
+
+
 def test_a_product_of_booleans_is_tiled_in_vectors_of_bytes():
     a, b = whole_numbers(16, 20) > 2, whole_numbers(20, 256) > 2
     assert_equal(run_natively(jnp.matmul, a, b, whole=True), a @ b)

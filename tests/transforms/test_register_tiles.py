@@ -69,9 +69,9 @@ def test_a_loop_that_is_no_product_is_refused():
             as_contraction(loop)
 
 
-def test_a_product_with_no_rows_is_refused():
+def test_a_product_that_contracts_nothing_is_refused():
     with refused():
-        tiled(replace(as_contraction(product(2, 2, 2)), rows=()), RegisterTile(1, 1, 4, 8))
+        tiled(replace(as_contraction(product(2, 2, 2)), contracted=()), RegisterTile(1, 1, 4, 8))
 
 
 @pytest.mark.parametrize("field", ["rows", "vectors", "width"])

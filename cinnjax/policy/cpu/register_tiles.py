@@ -27,6 +27,9 @@ _LOWEST = 0.6
 # A tile is as many vectors wide as 1/this of the registers, and leaves so many free for the left operand.
 _REGISTERS_PER_VECTOR, _SPARE_REGISTERS = 8, 2
 
+# A tile of so few rows is wider.
+_FLAT_ROWS, _REGISTERS_IF_FLAT = 2, 4
+
 # To find the rows of a tile that runs across several axes adds this share to its work.
 _JOINING = 0.03
 
@@ -59,7 +62,7 @@ def register_tile(chooser: Chooser, product: Contraction, cpu: Cpu, has_lanes: b
     left, right, k = product.left, product.right, product.contracted[-1]
     packs_left = _packs(left, k, k, math.ceil(volume(product.columns) / lanes), cpu)
     packs_right = _packs(right, k, product.columns[-1], row_tiles, cpu)
-    packs_left = chooser.whether("pack_left", packs_left or left.op != "load")
+    packs_left = bool(product.rows) and chooser.whether("pack_left", packs_left or left.op != "load")
     packs_right = not has_lanes and chooser.whether("pack_right", packs_right)
     dot = None if has_lanes else _dot(chooser, product, width, cpu)
     fitting = int(_PANEL_SHARE * cpu.l1_bytes / (lanes * right.dtype.bytes)) if packs_right else _DEEPEST
@@ -83,8 +86,9 @@ def _vectors(chooser: Chooser, product: Contraction, cpu: Cpu) -> tuple[int, int
     width = min(cpu.vector_bits // (8 * product.left.dtype.bytes), 1 << (columns - 1).bit_length())
     registers = 32 if cpu.vector_bits == 512 or not cpu.triple.startswith("x86") else 16
     needed = math.ceil(columns / width)
-    vectors = math.ceil(needed / math.ceil(needed / (registers // _REGISTERS_PER_VECTOR)))
-    vectors = chooser.choose("vectors", vectors, range(1, min(needed, registers // 4) + 1))
+    widest = registers // (_REGISTERS_PER_VECTOR if volume(product.rows) > _FLAT_ROWS else _REGISTERS_IF_FLAT)
+    vectors = math.ceil(needed / math.ceil(needed / widest))
+    vectors = chooser.choose("vectors", vectors, range(1, min(needed, registers // _REGISTERS_IF_FLAT) + 1))
     return width, vectors, min(_TALLEST, (registers - vectors - _SPARE_REGISTERS) // vectors)
 
 
