@@ -208,9 +208,11 @@ def test_large_constants_are_inputs_and_small_ones_are_not():
     assert len(str(group.module())) < large.size
 
 
-def test_work_on_large_constants_alone_is_left_for_xla_to_fold():
+def test_work_on_large_constants_alone_is_left_to_xla_if_it_folds_that():
     large = normal(40, 40)
-    assert "folds" in reasons(partition_of(lambda x: x * jnp.exp(large), array(40, 40)))["exp"]
+    fn, x = lambda x: x * jnp.exp(large), array(40, 40)
+    is_folded = "exponential" not in jax.jit(fn).lower(x).compile().as_text()
+    assert ("folds" in reasons(partition_of(fn, x)).get("exp", "")) == is_folded
 
 
 def test_equal_groups_have_equal_modules():

@@ -232,3 +232,13 @@ def is_placed(eqn: core.JaxprEqn) -> bool:
 def _is_placed(context: Any) -> bool:
     with context.manager:
         return bool(context.xla_metadata or config.compute_on_context_manager.value)
+
+
+def is_embedded(constant: core.Var) -> bool:
+    """Whether XLA gets a closed-over value as a literal, which it can fold, and not as an argument."""
+    settings = jax.config.values
+    if not settings.get("jax_use_simplified_jaxpr_constants", True):
+        return True
+    aval: Aval = constant.aval
+    limit = settings.get("jax_embedded_constants_max_bytes", 0)
+    return bool(limit < 0 or aval.size * aval.dtype.itemsize <= limit)

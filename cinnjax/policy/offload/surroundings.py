@@ -179,13 +179,13 @@ def _is_map(eqn: JaxprEqn) -> bool:
 
 
 def folded_constants(eqns: Sequence[JaxprEqn], refused: Collection[JaxprEqn]) -> Reasons:
-    """Work on large constants alone, which XLA does once, when it compiles."""
+    """Work on large constants alone, which XLA does once, when it compiles, if JAX gives it their values."""
     folded = {}
     constants: set[Var] = set()
     for eqn in eqns:
         operands = variables(eqn.invars)
         if eqn.primitive is constant_p:
-            constants.update(eqn.outvars if limits.is_large_constant(eqn) else ())
+            constants.update(filter(compat.is_embedded, eqn.outvars) if limits.is_large_constant(eqn) else ())
         elif operands and constants.issuperset(operands) and eqn not in refused:
             grows = max(map(elements, eqn.outvars)) > max(map(elements, operands))
             if not grows and catalogue.kind(eqn) != "loop":
