@@ -104,7 +104,7 @@ def _levels(flat: Jaxpr, role: roles.Roles, platform: str) -> dict[JaxprEqn, tup
     origins: dict[Var, tuple[int, ...]] = {var: (n,) for n, var in enumerate(jaxpr.invars)}
     last_effect: tuple[int, ...] = ()
     keys, forms, meter = Keys(), dict[Hashable, int](), support.meter(platform)
-    may_repeat = jaxprs.count(role.members) > 2 * SAVED_EQUATIONS
+    may_repeat = platform == "cpu" and jaxprs.count(role.members) > 2 * SAVED_EQUATIONS
     for eqn in jaxpr.eqns:
         operands = tuple({n for var in variables(eqn.invars) for n in origins[var]})
         if eqn not in role.rematerialised:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from cinnjax.errors import CompileError
 from cinnjax.ir.buffers import Buffer
 from cinnjax.ir.combiners import Combiner
 from cinnjax.ir.expr import Expr, const, walk
@@ -167,7 +168,10 @@ class Invoke(Stmt):
         return tuple(load.args[0] - along for load, along in zip(self.slices, self.elements, strict=True))
 
     def rebuilt(self, expr: Rewrite, body: Callable[[Body], Body]) -> Stmt:
-        return replace(self, slices=tuple(map(expr, self.slices)))
+        new = replace(self, slices=tuple(map(expr, self.slices)))
+        if not all(start.axes.isdisjoint(new.elements) for start in new.starts):
+            raise CompileError("a pass has spread out a slice that a routine takes as one contiguous array")
+        return new
 
 
 @dataclass(frozen=True, eq=False)

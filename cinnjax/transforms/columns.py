@@ -20,13 +20,14 @@ def pack_columns(stmt: Stmt, longest: Callable[[For], int]) -> Body:
     `longest` gives the longest rows to transpose for an inner loop, or 0 to look further in.
     """
     copies: dict[tuple[Buffer, int], Buffer] = {}
+    fixed = {*stmt.writes, *(buffer for call in stmt.invokes for buffer in call.accesses)}
 
     def turned(load: Expr, lane: Expr, most: int) -> Expr:
         stride = terms(load.args[0])[0].get(lane, 0)
         column = load.args[0] - lane * stride
         has_short_rows = 1 < stride <= most and stride * lane.extent == load.buffer.size
         stays_in_row = column.low >= 0 and column.high < stride and lane not in column.axes
-        if not has_short_rows or not stays_in_row or load.buffer in stmt.writes:
+        if not has_short_rows or not stays_in_row or load.buffer in fixed:
             return load
         pitch = -(-lane.extent // _ALIGNMENT) * _ALIGNMENT
         copy = copies.setdefault((load.buffer, stride), Buffer(load.dtype, stride * pitch, "columns"))

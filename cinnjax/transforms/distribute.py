@@ -54,6 +54,8 @@ def cut(loop: For, count: int) -> Body | None:
     parts = work[:count], work[count:]
     used = [[buffer for buffer in own if any(buffer in stmt.accesses for stmt in part)] for part in parts]
     wide = {x: replace(x, size=x.size * loop.trips) for x in used[0] if x in used[1]}
+    if not wide.keys().isdisjoint(buffer for call in loop.invokes for buffer in call.accesses):
+        return None  # The slices interleave, and a routine takes only contiguous arrays.
 
     def sliced(load: Expr) -> Expr:
         return wide[load.buffer][load.args[0] * loop.trips + loop.axis]

@@ -72,9 +72,9 @@ def test_a_fused_function_is_found_under(caller):
     assert_close(fused(X), jax.jit(caller(softmax))(X), 1e-5, 1e-7)
 
 
-def test_each_call_has_its_own_options_and_the_caller_has_none():
+def test_each_call_has_its_own_options_and_the_callers_loops_have_none():
     ours, theirs = cinnjax.fuse(softmax), cinnjax.fuse(predict, backend="xla")
-    text = jax.jit(functools.wraps(ours)(lambda x: jnp.sin(ours(x) + theirs(x)))).lower(X).as_text()
+    text = jax.jit(functools.wraps(ours)(lambda x: lax.map(jnp.sin, ours(x) + theirs(x)))).lower(X).as_text()
     assert text.count("custom_call @cinnjax") == text.count("call @predict_0") == text.count("hlo.sine") == 1
 
 

@@ -142,4 +142,4 @@ def test_importing_loads_no_compiler():
         import sys, cinnjax
         print([m for m in sys.modules if m.startswith(("llvmlite", "matplotlib", "rich", "cinnjax.runtime"))])
     """
-    assert run_python(script) == "[]"
+    assert run_python(script) == "['cinnjax.runtime', 'cinnjax.runtime.ffi']"  # for serialised executables

@@ -62,7 +62,7 @@ def machine_code(host, fn, *args):
     cpu = Cpu(triple, model, "", vector_bits, l1_bytes=32 << 10, l2_bytes=1 << 20, threads=4)
     (group,) = partition_of(fn, *args, backend="native").groups
     (call,) = pipeline.compile(group.module(), cpu).calls
-    return "\n".join(llvm.emit_assembly(call.llvm + handler.entry_source(cpu), cpu).values())
+    return "\n".join(llvm.emit_assembly(call.llvm + handler.state_source(cpu), cpu).values())
 
 
 @pytest.mark.parametrize("host", HOSTS)
