@@ -9,14 +9,13 @@ from unittest import mock
 from benchmarks.gpu_launches import as_if_tested
 from cinnjax.codegen import ptx
 from cinnjax.frontend import platforms
-from cinnjax.policy.offload import factorisations
 from cinnjax.runtime import cpu, gpu, handler, load, machine
 from cinnjax.runtime.artifact import Code
 from cinnjax.target import Gpu
 from tests.gpu.arbitrary import arbitrary_schedules, few_teams
 from tests.gpu.device import OnDevice
 from tests.gpu.emulator import Fault, Kernel, host_object
-from tests.support import uncached
+from tests.support import factorising, uncached
 
 H100 = Gpu()
 
@@ -110,7 +109,7 @@ def emulated(target=H100, edit=None, plan=None):
     try:
         with (
             mock.patch.dict(platforms.PLATFORMS, cpu=platforms.PLATFORMS["cuda"]),
-            mock.patch.object(factorisations, "can_call_library", return_value=False),
+            factorising(in_lapack=False),
             as_if_tested(),
             mock.patch.object(gpu, "TARGET", target),
             mock.patch.object(gpu, "custom_call", custom_call),

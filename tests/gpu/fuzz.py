@@ -20,7 +20,9 @@ class Program(program.Program):
 
 def gpu_program(rng, backend="native", guard=0):
     """The emulator checks every access, so there is no need for guard pages."""
-    return Program(**vars(generate.generate(rng, backend, 0)), turn=rng.randrange(1 << 30))
+    drawn = generate.generate(rng, backend, 0)
+    drawn.options["in_lapack"] = None  # A GPU's kernels call no library.
+    return Program(**vars(drawn), turn=rng.randrange(1 << 30))
 
 
 if __name__ == "__main__":
