@@ -67,7 +67,9 @@ def _remainder(eqn, x, y):
 
 
 def _divide(eqn, x, y):
-    return x / y if kind_of(x.dtype) == "f" else np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
+    if x.dtype.kind not in "iu":
+        return x / y
+    return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
 
 
 def _padded(x, fill, config):
