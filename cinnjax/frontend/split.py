@@ -63,15 +63,18 @@ class _Group:
             start = self.first_cut(repeat, prices)
             for length in range(repeat.period, (repeat.stop - start) // 2 + 1, repeat.period):
                 ends = [*range(start, repeat.stop + 1, length)]
-                first, second = (order[begin : begin + length] for begin in ends[:2])
+                first = order[start : start + length]
                 saved = (len(ends) - 2) * sum(self.nodes[n].equations for n in first)
-                handed = {x for n in second for x in self.nodes[n].operands if x not in self.stored} & {
-                    *first
-                }
-                handover = decision.cut_seconds(sum(self.nodes[x].size for x in handed))
+                handover = decision.cut_seconds(self.shared_bytes(first))
                 if limits.cuts_at_periods(saved, handover, sum(self.nodes[n].seconds for n in first)):
                     return [order[begin:end] for begin, end in itertools.pairwise([0, *ends, len(order)])]
         return None
+
+    def shared_bytes(self, piece: Sequence[int]) -> int:
+        """Of what both the piece and the rest of the group make or read. Fused, they might move it once."""
+        rest = {*self.members}.difference(piece)
+        inside, outside = ({x for n in part for x in (n, *self.nodes[n].operands)} for part in (piece, rest))
+        return sum(self.nodes[x].size for x in inside & outside)
 
     def first_cut(self, repeat: Repeat, prices: Sequence[float]) -> int:
         """Where the period is cheapest to cut. A place that leaves one more whole period may cost double."""

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks import programs
 from cinnjax import pipeline
 from cinnjax.frontend.repeats import repeats
 from cinnjax.policy import partition as limits
@@ -64,3 +65,10 @@ def test_pieces_that_share_code_each_get_their_own_arrays(monkeypatch):
 
     assert 0 < compile.call_count <= 4 < len(partition_of(layers, *args, backend="native").groups)
     assert_close(result, jax.jit(layers)(*args), rtol=1e-5, atol=1e-5)
+
+
+def test_a_step_over_equal_arrays_is_not_cut_where_pieces_would_read_them_again():
+    with programs.built(*programs.names(["pointwise/adam_update"])) as (fn, args):
+        groups = partition_of(fn, *args).groups
+    arrays = [var for group in groups for var in (*group.inputs, *group.outputs) if var.aval.ndim]
+    assert len(arrays) == len(set(arrays)) > 0
